@@ -1,0 +1,3 @@
+from sd3_benchmark.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The `sd3-benchmark` command. A subcommand is a module with `Args` and `main(args)`, imported only when called."""
+
+import argparse
+import importlib
+import sys
+import warnings
+
+import tyro
+
+from sd3_benchmark import BenchmarkError
+
+COMMANDS = {
+    "run": "train a grid of algorithms, environments and seeds, here or on SLURM",
+    "compare": "tables and learning curves from run folders",
+    "report": "build the wandb report",
+    "evaluate": "play a trained policy, and record videos",
+    "bias": "the critic's estimate against the true value, over training",
+    "landscape": "the actor's loss around and between two runs' policies",
+    "theory": "the paper's Theorems 1 and 2, computed",
+    "speed": "time training beside plain PyTorch, Stable-Baselines3 and SBX",
+}
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("sd3-benchmark", description="Run, compare and analyse sd3-rl's training scripts.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary, add_help=False)
+    command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    parser.parse_args([command])
+
+    warnings.filterwarnings("ignore", ".*is out of date")
+    module = importlib.import_module(f"sd3_benchmark.{command}")
+    prog = f"sd3-benchmark {command}"
+    try:
+        if command in ("run", "speed"):  # they pass the flags that they don't know on to the scripts
+            flags = [flag for flag in flags if flag != "--"]
+            module.main(*tyro.cli(module.Args, args=flags, prog=prog, return_unknown_args=True))
+        else:
+            module.main(tyro.cli(module.Args, args=flags, prog=prog))
+    except (BenchmarkError, OSError) as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)
