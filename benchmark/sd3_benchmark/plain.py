@@ -118,7 +118,7 @@ class PlainAgent:
         return (weights * q).sum(dim=1) / weights.sum(dim=1)
 
     def update(self, buffer: Any) -> dict[str, Tensor]:
-        args, losses = self.args, {}
+        args, losses = self.args, dict[str, Tensor]()
         self.updates += 1
         for pair, actor in enumerate(self.actors):
             trained = [pair] if self.algorithm == "sd3" else range(len(self.critics))

@@ -1,0 +1,109 @@
+"""The GPU path: on fake tensors everywhere, and on a real GPU where there is one."""
+
+import copy
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing import assert_close
+
+from helpers import SCRIPTS, TINY, assert_same_run, command, execute, flags, load, make_agent, train
+
+cuda = pytest.mark.cuda
+
+
+def test_acting_and_updating_stay_on_the_device(name):
+    """A fake tensor raises on meeting another device's, on being read, and on a shape that depends on its data."""
+    agent = make_agent(name, hidden_sizes=(16, 16)).to("meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        agent.optimizers = {net: torch.optim.SGD(net.parameters()) for net in agent.optimizers}  # fused Adam refuses
+        buffer = SCRIPTS[name].ReplayBuffer(100, 5, 3, "meta")
+        results = [agent.act(torch.empty(5, device="meta"), explore) for explore in (False, True)]
+        for _ in range(2):
+            buffer.add(torch.empty(15, device="meta"))
+            results += agent.update(buffer).values()
+    assert len(results) >= 8
+    assert {result.device.type for result in results} == {"meta"}
+
+
+def on_gpu(name, graphs=True, **settings):
+    agent = make_agent(name, cuda=True, **settings).cuda()
+    agent.args = replace(agent.args, cuda=graphs)
+    buffer = SCRIPTS[name].ReplayBuffer(1000, 5, 3, "cuda")
+    return agent, buffer
+
+
+@cuda
+def test_graphed_and_eager_training_agree(name):
+    histories = []
+    for graphs in (True, False):
+        agent, buffer = on_gpu(name, graphs)
+        state, history = torch.empty(5, device="cuda"), []
+        for step in range(12):
+            if step % 5 == 0:
+                torch.manual_seed(step)  # as at the start of an episode
+            buffer.add(torch.rand(15))
+            with torch.no_grad():
+                history.append(agent.act(state.copy_(torch.rand(5)), True).clone())
+            history.append(copy.deepcopy(agent.update(buffer)))
+        assert any(getattr(agent, "graphs", {}).values()) == graphs
+        histories.append([history, agent.state_dict(), [o.state_dict()["state"] for o in agent.optimizers.values()]])
+    assert_close(*histories)
+
+
+@cuda
+def test_replays_draw_new_noise(name):
+    agent, buffer = on_gpu(name, learning_rate=1e-30, tau=1e-30)
+    buffer.add(torch.rand(15) / 2)
+    state = torch.zeros(5, device="cuda")
+    with torch.no_grad():
+        assert len({agent.act(state, True)[0].item() for _ in range(8)}) == 8
+    losses = [agent.update(buffer)["qf1_loss"].item() for _ in range(12)][4:]
+    assert len(set(losses)) == 1 if name == "ddpg" else len(set(losses)) > 5  # DDPG's target has no noise
+
+
+@cuda
+def test_replays_sample_new_transitions(name):
+    agent, buffer = on_gpu(name)
+    buffer.add(torch.zeros(15))
+    assert max(agent.update(buffer)["qf1_loss"].item() for _ in range(8)) < 10
+    buffer.add(torch.tensor([0.0] * 13 + [100, 0]))
+    assert 2000 < agent.update(buffer)["qf1_loss"].item() < 8000  # half the batch is off by 100
+
+
+@cuda
+def test_a_replay_never_waits_for_the_host(name):
+    agent, buffer = on_gpu(name)
+    for _ in range(6):
+        buffer.add(torch.rand(15))
+        agent.update(buffer)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        logs = agent.update(buffer)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert logs["qf1_loss"].isfinite()
+
+
+@cuda
+def test_a_gpu_run_resumes_exactly(name):
+    settings = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}, "cuda": True, "eval_frequency": 20}
+    with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay) as replay:
+        train(name, "whole", total_timesteps=100, **settings)
+    assert replay.call_count > 150
+    train(name, "parts", total_timesteps=60, **settings)
+    train(name, "parts", total_timesteps=100, **settings)
+    assert_same_run("whole", "parts")
+
+
+@cuda
+@pytest.mark.parametrize("name", ["sd3", "sac"])
+def test_a_run_moves_from_a_gpu_to_a_cpu_and_back(name):
+    train(name, env_id="Pendulum-v1", cuda=True)
+    settings = flags(**TINY | {"cuda": True}, env_id="Pendulum-v1", run_dir="run", total_timesteps=90)
+    output, code = execute(command(name, *settings), CUDA_VISIBLE_DEVICES="")
+    assert code == 0 and "from step 60" in output, output
+    train(name, env_id="Pendulum-v1", cuda=True, total_timesteps=120)
+    assert load("run/checkpoint.pt")["optimizers"][0][0]["step"] == 100
