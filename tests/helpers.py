@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sd3_benchmark import cli
 from sd3_benchmark.plain import PlainAgent
-from sd3_benchmark.scripts import ALGORITHMS
+from sd3_benchmark.scripts import ALGORITHMS, import_script
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -33,8 +33,18 @@ def flags(**settings):
 
 def train(name, run_dir="run", **settings):
     """A short run of a small agent, in this process."""
-    script = SCRIPTS[name]
+    script = SCRIPTS.get(name, name)
     return script.train(script.Args(run_dir=run_dir, **TINY | {"total_timesteps": 60} | settings))
+
+
+def edited_script(name, path, replacements):
+    """A user's copy of a script, imported."""
+    source = (ROOT / f"{name}_continuous.py").read_text()
+    for old, new in replacements.items():
+        assert old in source
+        source = source.replace(old, new)
+    Path(path).write_text(source)
+    return import_script(Path(path).absolute())
 
 
 def run_main(script, *arguments):

@@ -29,8 +29,8 @@ def main(argv: list[str] | None = None) -> None:
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     parser.parse_args([command])
 
-    warnings.filterwarnings("ignore", ".*is out of date")
     module = importlib.import_module(f"sd3_benchmark.{command}")
+    warnings.filterwarnings("ignore", ".*is out of date")  # after gymnasium has added its own filter
     prog = f"sd3-benchmark {command}"
     try:
         if command in ("run", "speed"):  # they pass the flags that they don't know on to the scripts

@@ -71,7 +71,7 @@ def serve(
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     warnings.simplefilter("ignore")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    script = import_script(find_script(algorithm))
+    script: Any = import_script(find_script(algorithm))
     script.tqdm = type("Hidden", (script.tqdm,), {"display": lambda *_, **__: None})  # a bar would garble the table
     script.tqdm.set_lock(threading.RLock())  # its default lock would outlive this process
 

@@ -1,0 +1,88 @@
+"""`sd3-benchmark evaluate`: play a trained policy, and record it."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from tqdm import tqdm
+from tyro.conf import Positional
+
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.policy import Policy
+from sd3_benchmark.runs import Run
+
+NO_PICTURE = (
+    "Can't draw {env} with MUJOCO_GL={gl} ({error}).\n"
+    "Without a display, MuJoCo needs MUJOCO_GL=egl (Debian: libegl1) or MUJOCO_GL=osmesa (Debian: libosmesa6)."
+)
+
+
+@dataclass
+class Args:
+    """Play episodes without noise. By default they are those of the run's last evaluation."""
+
+    run_dir: Positional[Path]  # the run folder
+    episodes: int | None = None  # None is the run's --eval-episodes, or one with --video
+    seed: int | None = None  # of the first episode; None is the run's seed + 100
+    step: int | None = None  # use this snapshot, not model.pt
+    video: bool = False  # record each episode as an MP4 file
+    out: Path | None = None  # the folder for the videos; None is videos/ in the run folder
+    script: Path | None = None  # the script that trained the run, unless it is one of ours
+
+
+def open_policy(run: Run, args: Args, stack: ExitStack) -> tuple[Policy, gym.Env]:
+    if args.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    try:
+        policy = Policy(run, [args.script] if args.script else [], args.step)
+        if args.video:
+            with policy.make_env() as env:
+                if "rgb_array" not in env.metadata.get("render_modes", ()):
+                    raise BenchmarkError(f"{run.env_id} has no rgb_array render mode. Add one, or drop --video.")
+            with policy.make_env(render_mode="rgb_array") as env:
+                env.reset(seed=0)
+                env.render()
+        return policy, stack.enter_context(policy.make_env(**{"render_mode": "rgb_array"} if args.video else {}))
+    except Exception as error:  # each OpenGL library fails in its own way, some already on import
+        if not args.video or (isinstance(error, BenchmarkError) and not isinstance(error.__context__, ImportError)):
+            raise
+        raise BenchmarkError(NO_PICTURE.format(env=run.env_id, gl=os.getenv("MUJOCO_GL", ""), error=error)) from error
+
+
+def record(episode: Iterator[tuple[Any, Any]], env: gym.Env, path: Path) -> tuple[float, int]:
+    """Write the episode in real time, at no more than about 30 frames a second."""
+    import imageio.v2 as imageio
+
+    fps = env.metadata.get("render_fps") or 30
+    stride = max(1, round(fps / 30))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with imageio.get_writer(path, fps=fps / stride, macro_block_size=2) as writer:
+        for i, (_, outcome) in enumerate(tqdm(episode, path.name, unit="step", leave=False, disable=None)):
+            if i % stride == 0 or outcome:
+                writer.append_data(np.asarray(env.render()))
+    print(f"Wrote {path}")
+    return outcome
+
+
+def main(args: Args) -> None:
+    run = Run(args.run_dir)
+    episodes = (1 if args.video else run.config["eval_episodes"]) if args.episodes is None else args.episodes
+    seed = run.seed + 100 if args.seed is None else args.seed
+    if episodes < 1 or seed < 0:
+        raise BenchmarkError("--episodes must be 1 or more, and --seed 0 or more.")
+    returns = []
+    with ExitStack() as stack:
+        policy, env = open_policy(run, args, stack)
+        for i in range(episodes):
+            episode = policy.play(env, None if i else seed)
+            path = (args.out or run.folder / "videos") / f"episode-{i}.mp4"
+            total, length = record(episode, env, path) if args.video else list(episode)[-1][1]
+            print(f"episode {i}: return {total:.2f}, length {length}", flush=True)
+            returns.append(total)
+    print(f"mean return {np.mean(returns):.2f}, standard deviation {np.std(returns):.2f}, n = {episodes}")

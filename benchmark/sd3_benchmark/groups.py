@@ -1,0 +1,106 @@
+"""Sort runs into groups of seeds that may be averaged, each labelled by what sets it apart."""
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.runs import Run
+from sd3_benchmark.scripts import ALGORITHMS
+
+# These don't change what a run learns, beyond rounding and the stream of random numbers.
+INCIDENTAL = re.compile(
+    "format_version|run_id|run_dir|versions|checkpoint_minutes|snapshot_frequency|cuda|threads|track|wandb_.*"
+)
+# These name a group in other ways than by being listed in its label.
+NAMING = {"seed", "algorithm", "operator", "exp_name", "env_id", "env_kwargs", "env_version"}
+# Every algorithm has the same default for these, so a difference shows even between two algorithms.
+COMMON = {"gamma", "tau", "learning_starts", "buffer_size"}
+NAMES = ALGORITHMS | {"logsumexp": "Deterministic SAC"}
+
+
+@dataclass
+class Group:
+    env: str
+    label: str
+    algorithm: str
+    runs: list[Run]
+
+
+def note(text: str) -> None:
+    print(f"Note: {text}", file=sys.stderr)
+
+
+def settings_of(run: Run) -> dict[str, str]:
+    settings = {key: value for key, value in run.config.items() if not INCIDENTAL.fullmatch(key)}
+    settings |= {"script": "+".join(run.script_digests), "env_version": run.env_id, "finished": run.finished}
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, sort_keys=True) for key, value in settings.items()
+    }
+
+
+def once_each(runs: list[Run], ignored: Collection[str]) -> list[tuple[Run, dict[str, str]]]:
+    """Runs with their settings, without the copies of a seed."""
+    unique: dict[Any, tuple[Run, dict[str, str]]] = {}
+    for run in runs:
+        settings = {key: value for key, value in settings_of(run).items() if key not in ignored}
+        first, _ = unique.setdefault(frozenset(settings.items()), (run, settings))
+        if first is not run:
+            shared = min(len(run.curve[0]), len(first.curve[0]))
+            if not np.array_equal(run.curve[1][:shared], first.curve[1][:shared]):
+                raise BenchmarkError(
+                    f"{first.folder} and {run.folder} are both seed {run.seed} of one experiment, with different "
+                    "results. Leave one of them out."
+                )
+            note(f"{run.folder} repeats {first.folder}, so seed {run.seed} counts once.")
+    return list(unique.values())
+
+
+def names_of(run: Run, pool: Collection[str]) -> tuple[str, str, str]:
+    """The environment, the algorithm, and the experiment's name if the user chose one."""
+    env = re.sub(r"-v\d+$", "", run.env_id) if "env_version" in pool else run.env_id
+    if run.config.get("env_kwargs") and "env_kwargs" not in pool:
+        env += f" {json.dumps(run.config['env_kwargs'], sort_keys=True)}"
+    algorithm = run.algorithm
+    if run.config.get("operator", "softmax") != "softmax":
+        algorithm = run.config["operator"] if algorithm == "sd2" else f"{algorithm} {run.config['operator']}"
+    name = run.config.get("exp_name", "")
+    return env, algorithm, "" if "exp_name" in pool or name.removesuffix("_continuous") == run.algorithm else name
+
+
+def natural(text: str) -> list[Any]:
+    return [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+\.?\d*(?:e[-+]\d+)?)", text))]
+
+
+def group_runs(runs: list[Run], pool: Collection[str] = (), ignored: Collection[str] = ()) -> list[Group]:
+    """Runs that differ in a `pool` setting share a group. Those that differ only in an `ignored` one are copies."""
+    entries = [(run, settings, *names_of(run, pool)) for run, settings in once_each(runs, ignored)]
+    known = {key for _, settings, *_ in entries for key in settings} - {"seed", "algorithm", "operator", "env_id"}
+    if unknown := set(pool) - known - set(ignored):
+        raise BenchmarkError(f"Can't pool {', '.join(sorted(unknown))}. Choose from {', '.join(sorted(known))}.")
+
+    values = defaultdict(set)
+    listed = sorted(known - NAMING - set(pool))
+    for _, settings, env, algorithm, name in entries:
+        for key in listed:
+            values[env, None if key in COMMON else (algorithm, name), key].add(settings.get(key))
+    varying = {(owner, key) for (_, owner, key), seen in values.items() if len(seen) > 1}
+
+    groups: dict[tuple[str, ...], Group] = {}
+    for run, settings, env, algorithm, name in entries:
+        apart = [key for key in listed if key in settings and {(None, key), ((algorithm, name), key)} & varying]
+        details = ", ".join(filter(None, [name, *(f"{key}={settings[key]}" for key in apart)]))
+        label = NAMES.get(algorithm, algorithm) + (f" ({details})" if details else "")
+        groups.setdefault((env, algorithm, name, details), Group(env, label, algorithm, [])).runs.append(run)
+    for group in groups.values():
+        group.runs.sort(key=lambda run: run.seed)
+        if len({json.dumps(run.config.get("versions")) for run in group.runs}) > 1:
+            note(f"The seeds of {group.label} on {group.env} ran on different versions of the libraries.")
+    rank = defaultdict(lambda: len(NAMES), {algorithm: i for i, algorithm in enumerate(NAMES)})
+    return sorted(groups.values(), key=lambda group: (group.env, rank[group.algorithm], natural(group.label)))

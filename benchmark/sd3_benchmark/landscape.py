@@ -1,0 +1,136 @@
+"""`sd3-benchmark landscape`: the actor's loss around and between two runs' policies (the paper's Appendix B.1)."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from tqdm import tqdm
+from tyro.conf import Positional
+
+from sd3_benchmark import BenchmarkError, plots, tables
+from sd3_benchmark.groups import NAMES, names_of, note
+from sd3_benchmark.policy import Policy
+from sd3_benchmark.runs import Run
+from sd3_benchmark.tables import Row
+
+Loss = Callable[[Tensor], float]
+
+
+@dataclass
+class Args:
+    """Perturb the baseline's actor φ₀ and the softmax run's actor φ₁ in random directions, and walk between them."""
+
+    baseline_run: Positional[Path]  # a run of DDPG, TD3 or TD3-K
+    softmax_run: Positional[Path]  # a run of SD2 or SD3, from the same seed
+    out: Path = Path("figures")  # the folder for the tables and the plot
+    alpha: float = 0.5  # the length α of a perturbation
+    directions: int = 500  # random directions
+    states: int = 256  # states on which the loss is measured, half from each policy
+    flat: float = 1e-4  # a direction is flat if the loss changes by less than this both ways
+    step: int | None = None  # use both runs' snapshots at this step, not model.pt
+    script: tuple[Path, ...] = ()  # the scripts that trained the runs, unless they are ours
+
+
+def first(policy: Policy, role: str) -> nn.Module:
+    return getattr(policy.agent, role) if hasattr(policy.agent, role) else getattr(policy.agent, f"{role}s")[0]
+
+
+def actor_loss(actor: nn.Module, critic: nn.Module, states: Tensor) -> Loss:
+    def loss(phi: Tensor) -> float:
+        vector_to_parameters(phi, actor.parameters())
+        return -critic(states, actor(states)).mean().item()
+
+    return loss
+
+
+def perturb(loss: Loss, phi: Tensor, alpha: float, directions: int, title: str = "") -> np.ndarray:
+    """L(φ + αd) - L(φ) and L(φ - αd) - L(φ) for random unit directions d, which are the same in every call."""
+    generator, changes = torch.Generator().manual_seed(0), []
+    for _ in tqdm(range(directions), title, leave=False, disable=None):
+        d = torch.randn(len(phi), generator=generator).to(phi.dtype)
+        changes.append([loss(phi + sign * alpha / d.norm() * d) for sign in (1, -1)])
+    return np.array(changes) - loss(phi)
+
+
+def shares(changes: np.ndarray, flat: float) -> dict[str, float]:
+    """A direction descends if the loss falls either way, and otherwise ascends if it rises either way."""
+    kinds = Counter(np.select([changes.min(axis=1) < -flat, changes.max(axis=1) > flat], ["descend", "ascend"], "flat"))
+    return {kind: kinds[kind] / len(changes) for kind in ("descend", "ascend", "flat")}
+
+
+def visited_states(policies: list[Policy], count: int) -> Tensor:
+    torch.manual_seed(0)
+    samples = []
+    for policy, share in zip(policies, (count // 2, count - count // 2), strict=True):
+        states = torch.cat([policy.explore(seed)[0] for seed in range(5)])
+        samples.append(states[torch.randint(len(states), (share,))])
+    return torch.cat(samples)
+
+
+def check_pair(baseline: Policy, softmax: Policy) -> None:
+    a, b = baseline.run, softmax.run
+    if (envs := [names_of(run, ())[0] for run in (a, b)])[0] != envs[1]:
+        raise BenchmarkError(f"The runs don't share an environment: {' and '.join(envs)}. Train with one --env-id.")
+    if str(first(baseline, "actor")) != str(first(softmax, "actor")):
+        raise BenchmarkError(
+            "The actors don't share an architecture. Train one kind of actor, with one --hidden-sizes."
+        )
+    if a.seed != b.seed:
+        note(f"The runs don't share a seed ({a.seed} and {b.seed}), so their actors had different starts. See --seed.")
+
+
+def draw(clouds: list[Row], line: list[Row], out: Path) -> None:
+    figure, (scatter, path) = plots.panels(2)
+    labels = list(dict.fromkeys(row["cloud"] for row in clouds))
+    for label, marker, colour in zip(labels, "^os", ("#0072B2", "#E69F00", "#009E73"), strict=True):
+        points = np.array([[row["plus"], row["minus"]] for row in clouds if row["cloud"] == label], float)
+        scatter.plot(*points.T, marker, color=colour, markersize=3.5, alpha=0.55, label=label)
+    scatter.axhline(0, color="black", linewidth=0.6)
+    scatter.axvline(0, color="black", linewidth=0.6)
+    scatter.set(xlabel="L(φ + αd) − L(φ)", ylabel="L(φ − αd) − L(φ)", title="Random perturbations")
+    scatter.locator_params(nbins=5)
+    for label, colour in zip(dict.fromkeys(row["loss"] for row in line), ("#0072B2", "#E69F00"), strict=True):
+        points = np.array([[row["t"], row["value"]] for row in line if row["loss"] == label], float)
+        path.plot(*points.T, color=colour, label=label)
+    path.set(xlabel="t", ylabel="L((1 − t) φ₀ + t φ₁)", title="From the baseline's actor to the softmax run's")
+    plots.legend(scatter)
+    plots.legend(path)
+    plots.save(figure, out, "landscape")
+
+
+def main(args: Args) -> None:
+    if not (0 < args.alpha < math.inf and 0 <= args.flat < math.inf and args.directions > 0 and args.states > 1):
+        raise BenchmarkError("--alpha and --directions must be above 0, --flat 0 or more, and --states 2 or more.")
+    torch.set_num_threads(1)
+    policies = [Policy(Run(folder), args.script, args.step) for folder in (args.baseline_run, args.softmax_run)]
+    check_pair(*policies)
+    states = visited_states(policies, args.states).double()  # float32 would round a flat region's changes to noise
+    actors, critics = ([first(policy, role).double() for policy in policies] for role in ("actor", "critic"))
+    phi = [parameters_to_vector(actor.parameters()) for actor in actors]
+    names = [NAMES.get(algorithm, algorithm) for _, algorithm, _ in (names_of(p.run, ()) for p in policies)]
+    if names[0] == names[1]:
+        names = [f"{names[0]} (first)", f"{names[1]} (second)"]
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    clouds, summary = [], []
+    for whose, at in ((0, 0), (1, 1), (1, 0)):
+        label = f"{names[whose]} loss at φ{'₀₁'[at]}"
+        changes = perturb(actor_loss(actors[at], critics[whose], states), phi[at], args.alpha, args.directions, label)
+        clouds += [{"cloud": label, "plus": plus, "minus": minus} for plus, minus in changes.tolist()]
+        summary.append({"cloud": label} | shares(changes, args.flat))
+        print(f"{label}: " + ", ".join(f"{summary[-1][kind]:.1%} {kind}" for kind in ("descend", "ascend", "flat")))
+    line = [
+        {"loss": f"{name} loss", "t": t, "value": actor_loss(actor, critic, states)(phi[0].lerp(phi[1], t))}
+        for name, actor, critic in zip(names, actors, critics, strict=True)
+        for t in np.linspace(0, 1, 51).tolist()
+    ]
+    for name, rows in {"perturbations": clouds, "interpolation": line, "directions": summary}.items():
+        tables.write_csv(args.out / f"{name}.csv", rows)
+    draw(clouds, line, args.out)
+    print(f"Wrote the tables and the plot to {args.out}.")

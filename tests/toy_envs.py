@@ -1,0 +1,103 @@
+"""Tiny environments with known answers, or with one awkward trait each. Use them as `toy_envs:NAME-v0`."""
+
+import itertools
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Tuple
+
+SPACES = {
+    "unit": Box(-1, 1, (1,)),
+    "offset": Box(10, 12, (1,)),
+    "uneven": Box(np.float32([-1, 0]), np.float32([1, 100])),
+    "awkward": Box(np.float32([0.1, -1e30, 3]), np.float32([0.7, 1e-3, 3])),
+    "matrix": Box(-2, 3, (2, 3)),
+    "scalar": Box(-0.3, 0.7, ()),
+    "float64": Box(0.1, 0.3, (2,), np.float64),
+    "integer": Box(0, 9, (2,), np.int64),
+    "unbounded": Box(0, np.inf, (1,)),
+    "dict": Dict(b=Box(0, 1, (2, 2)), a=Discrete(3)),
+    "tuple": Tuple([Box(0, 1, (2,)), Dict(x=MultiDiscrete([2, 3]))]),
+    "discrete": Discrete(4),
+    "sequence": Sequence(Discrete(2)),
+    "image": Box(0, 255, (8, 8, 3), np.uint8),
+    "images": Dict(camera=Box(0, 255, (256, 256, 3), np.uint8)),
+}
+
+
+class Toy(gym.Env):
+    """Pays 1 a step, or -(a - best)², and rejects any action outside its space."""
+
+    taken = []
+
+    def __init__(self, actions="unit", observations=None, best=None, terminate_after=None):
+        self.action_space, self.observation_space = SPACES[actions], SPACES[observations or "unit"]
+        self.random, self.best, self.terminate_after = observations is not None, best, terminate_after
+
+    def observe(self):
+        return self.observation_space.sample() if self.random else np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed or 0)
+        self.t = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert isinstance(action, np.ndarray) and self.action_space.contains(action), action
+        Toy.taken.append(action)
+        self.t += 1
+        reward = 1.0 if self.best is None else -((action - self.best) ** 2)  # an array, as users' rewards often are
+        return self.observe(), reward, self.t == self.terminate_after, False, {}
+
+
+class Clock(Toy):
+    """Observes the time, always in the same array."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.observation_space, self.array = Box(0, np.inf, (1,)), np.zeros(1, np.float32)
+
+    def observe(self):
+        self.array[0] = self.t
+        return self.array
+
+
+class Faulty(Toy):
+    """Gives one bad value, at its 43rd step."""
+
+    def __init__(self, where, value):
+        super().__init__()
+        self.where, self.value, self.steps = where, float(value), 0
+
+    def reset(self, **options):
+        observation, info = super().reset(**options)
+        return observation + (self.value if self.where == "reset" and self.steps >= 40 else 0), info
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.steps += 1
+        bad = {self.where: self.value} if self.steps == 43 else {}
+        return observation + bad.get("observation", 0), reward + bad.get("reward", 0), *rest
+
+
+class Sticky(Clock):
+    """Like BipedalWalker, it carries state through a seeded reset: each episode pays 1 more a step than the last."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.episodes = itertools.count(1)
+
+    def reset(self, **options):
+        self.pay = next(self.episodes)
+        return super().reset(**options)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.pay, *rest
+
+
+for cls in (Toy, Clock, Faulty, Sticky):
+    gym.register(f"{cls.__name__}-v0", f"toy_envs:{cls.__name__}", max_episode_steps=5)
+gym.register("Unlimited-v0", "toy_envs:Toy")
+gym.register("ns/Toy-v0", "toy_envs:Toy", max_episode_steps=5)
