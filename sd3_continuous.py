@@ -336,7 +336,7 @@ def save(path: Path, content: Any) -> None:
         temporary.replace(path)
     except (OSError, RuntimeError) as error:
         temporary.unlink(missing_ok=True)
-        raise RunError(f"Can't write {path} ({error.__context__ or error}). Make room, then resume.") from error
+        raise RunError(f"Can't write {path}: {error}\nIf the disk is full, make room and resume.") from error
 
 
 def is_finished(folder: Path, config: dict[str, Any]) -> bool:
@@ -429,9 +429,6 @@ class Run:
     def learn(self, writer: SummaryWriter, bar: tqdm) -> None:
         args, buffer, saved_at, logs = self.args, self.buffer, time.monotonic(), dict[str, Tensor]()
         while steps := range(buffer.steps + 1, args.total_timesteps + 1):
-            if time.monotonic() - saved_at >= 60 * args.checkpoint_minutes:
-                self.save(writer, checkpoint=True)
-                saved_at = time.monotonic()
             torch.manual_seed(seed := np.random.SeedSequence([args.seed, buffer.steps]).generate_state(1).item())
             for step, (row, outcome) in enumerate(play(self.env, self.policy, seed, steps), steps.start):
                 buffer.add(row)
@@ -451,6 +448,9 @@ class Run:
                     save(self.folder / "snapshots" / f"{step}.pt", self.agent.state_dict())
                 if step % args.eval_frequency == 0 or step == args.total_timesteps:
                     self.evaluate(writer)
+            if time.monotonic() - saved_at >= 60 * args.checkpoint_minutes:
+                self.save(writer, checkpoint=True)
+                saved_at = time.monotonic()
 
 
 def train(args: Args) -> Path:

@@ -24,6 +24,7 @@ class Args:
     out: Path = Path("figures")  # the folder for the tables and plots
     last: int = 1  # a run's final return is the mean of this many evaluations
     at_step: int | None = None  # compare all runs, finished or not, as they were at this step
+    solved: float | None = None  # also give the share of seeds whose final return is at least this
     pool: tuple[str, ...] = ()  # average over runs that differ in these settings, in env_version or in script
     x_axis: Literal["steps", "time"] = "steps"  # what the curves run along
     smooth: bool = False  # smooth the curves as the paper does, over 50,000 steps
@@ -54,13 +55,15 @@ def with_interval(name: str, estimate: tuple) -> Row:
     return dict(zip((name, "ci_low", "ci_high"), map(float, estimate), strict=True))
 
 
-def summary(curves: list[Curves], last: int) -> list[Row]:
+def summary(curves: list[Curves], last: int, solved: float | None = None) -> list[Row]:
     rows = []
     for c in curves:
         finals = final_returns(c, last)
         row = {"env": c.env, "algorithm": c.label, "step": int(c.steps[-1]), "n": len(finals)}
         spread = float(finals.std(ddof=1)) if len(finals) > 1 else math.nan
         rows.append(row | with_interval("mean", stats.mean_interval(finals)) | {"sd": spread})
+        if solved is not None:
+            rows[-1]["solved_percent"] = 100 * float(np.mean(finals >= solved))
     return rows
 
 
@@ -115,7 +118,7 @@ def main(args: Args) -> None:
     pool = [name.replace("-", "_") for name in args.pool]
     groups = group_runs(usable(find_runs(args.folders), args.at_step), pool, ignored)
     curves = [Curves.of(group, args.at_step, args.x_axis == "time") for group in groups]
-    results = {"summary": summary(curves, args.last)} | aggregates(normalised_scores(curves, args.last))
+    results = {"summary": summary(curves, args.last, args.solved)} | aggregates(normalised_scores(curves, args.last))
 
     args.out.mkdir(parents=True, exist_ok=True)
     shown = []

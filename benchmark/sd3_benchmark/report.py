@@ -33,16 +33,14 @@ class Args:
 
 def build(args: Args, entity: str) -> Any:
     import wandb_workspaces.reports.v2 as wr
-    from wandb_workspaces.expr import Config
 
     blocks: list[Any] = [
         wr.P("Each curve is a mean over seeds, in a band of one standard error."),
         wr.TableOfContents(),
     ]
     for env_id in args.env_ids:
-        runs = wr.Runset(
-            name=env_id, filters=[Config("env_id") == env_id], groupby=[f"config.{k}" for k in args.group_by]
-        )
+        groups = [f"config.{key}" for key in args.group_by]
+        runs = wr.Runset(name=env_id, filters=f"Config('env_id') == {env_id!r}", groupby=groups)
         panels: list[Any] = [
             wr.LinePlot(
                 title=title,

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Value bias on Hopper: DDPG, SD2, Deterministic SAC, TD3 and SD3 × 5 seeds, a million steps each.
+# COST
+name=bias
+source "$(dirname "$0")/common.sh"
+grid=(--env-ids Hopper-v4 --seeds {0..4} --snapshot-frequency 25000)
+train "${grid[@]}" --algorithms ddpg sd2 td3 sd3
+train "${grid[@]}" --algorithms sd2 --operator logsumexp --beta 5 --out "$out/logsumexp"
+analyse bias "$out"

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# The paper's benchmark: 8 environments × DDPG, TD3, SAC and SD3 × 5 seeds, a million steps each.
+# COST
+name=main
+source "$(dirname "$0")/common.sh"
+train --algorithms ddpg td3 sac sd3 --env-ids "${paper_envs[@]}" --seeds {0..4}
+analyse compare "$out" --paper

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# SD2 against DDPG: 8 environments × 5 seeds, a million steps each.
+# COST
+name=sd2
+source "$(dirname "$0")/common.sh"
+train --algorithms ddpg sd2 --env-ids "${paper_envs[@]}" --seeds {0..4}
+analyse compare "$out" --smooth

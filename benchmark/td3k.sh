@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# TD3-K against SD3, which tells the softmax from the K samples: 8 environments × 5 seeds, a million steps each.
+# COST
+name=td3k
+source "$(dirname "$0")/common.sh"
+train --algorithms td3k sd3 --env-ids "${paper_envs[@]}" --seeds {0..4}
+analyse compare "$out" --smooth
