@@ -56,7 +56,11 @@ class Job:
         """Run inside a SLURM allocation."""
         # A pre-emption starts with SIGTERM, and a job that ended at that point might not be requeued.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        self.finish(exit_code := self.start({}).wait())
+        process = self.start({})
+        try:
+            self.finish(exit_code := process.wait())
+        finally:
+            process.kill()  # submitit exits from its signal handler after it has asked for the requeue
         if exit_code:
             raise BenchmarkError(f"The run failed: see {self.log}")
 
