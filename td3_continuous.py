@@ -52,7 +52,7 @@ class RunError(Exception):
 class RunArgs:
     env_id: str = "Hopper-v4"  # the gymnasium environment; MODULE:ID imports MODULE first
     env_kwargs: Annotated[dict[str, Any], JSON] = field(default_factory=dict)  # keyword arguments for gymnasium.make
-    seed: Whole = 0  # the seed of everything random
+    seed: Whole = 0  # the seed of the networks, the noise and the environment
     exp_name: str = SCRIPT.stem  # the name of this experiment
     total_timesteps: Count = 1_000_000  # environment steps in all; raise it to extend a finished run
     learning_starts: Whole = 10_000  # steps of uniform random actions before the first update
@@ -95,10 +95,10 @@ def make_env(args: "Args") -> gym.Env:
     """The environment as the agent sees it: flat float32 observations, and flat actions in [-1, 1]."""
     sys.path += [""] if ":" in args.env_id and "" not in sys.path else []  # MODULE may lie in the working folder
     try:
-        env = gym.make(re.sub("^MoveCar-", "movecar_env:MoveCar-", args.env_id), **args.env_kwargs)
+        env = gym.make(re.sub("^MoveCar-", "movecar_env:MoveCar-", args.env_id), **copy.deepcopy(args.env_kwargs))
     except (gym.error.Error, ImportError, TypeError, ValueError) as error:
-        working = [name for name, spec in gym.registry.items() if isinstance(spec.entry_point, str)]
-        near = [] if args.env_id in working else difflib.get_close_matches(args.env_id, working, 2, cutoff=0.75)
+        working = [name for name, spec in gym.registry.items() if isinstance(spec.entry_point, str)] + ["MoveCar-v0"]
+        near = [] if args.env_id in working else difflib.get_close_matches(args.env_id, set(working), 2, cutoff=0.75)
         hint = f"Use {' or '.join(near)}." if near else "Check --env-id and --env-kwargs."
         hint = "Copy movecar_env.py beside this script." if "named 'movecar_env'" in str(error) else hint
         raise RunError(f"Can't make {args.env_id}: {error}\n{hint}") from error
@@ -133,7 +133,7 @@ def play(env: gym.Env, policy: Callable, seed: int | None, steps: Iterable[int])
         if outcome:
             return
         if length == 10_000 and not (env.spec and env.spec.max_episode_steps):
-            raise RunError("""Episodes don't end. Give them a time limit: --env-kwargs '{"max_episode_steps": 1000}'""")
+            raise RunError("""Episodes don't end. Start a new run with --env-kwargs '{"max_episode_steps": 1000}'""")
 
 
 class ReplayBuffer:
@@ -300,15 +300,17 @@ def is_finished(folder: Path, config: dict[str, Any]) -> bool:
         return False
     try:
         old = json.loads((folder / "config.json").read_bytes())
-        config["run_id"], old["total_timesteps"] = old["run_id"], max(old["total_timesteps"], config["total_timesteps"])
+        config["run_id"], end = old["run_id"], old["total_timesteps"]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise RunError(f"{folder} holds something that isn't a run. Choose another --run-dir.") from error
+    old["total_timesteps"] = max(end, config["total_timesteps"])  # it may grow
     free = r"run_dir|checkpoint_minutes|snapshot_frequency|cuda|threads|track|wandb_.*"
     changed = [key for key in config if old.get(key, config[key]) != config[key] and not re.fullmatch(free, key)]
     if differences := "; ".join(f"{key} {old[key]}, not {config[key]}" for key in changed):
         raise RunError(f"{folder} has {differences}. Keep its settings, or choose another --run-dir.")
-    finished = any(f"\n{config['total_timesteps']}," in path.read_text() for path in folder.glob("eval.csv"))
-    if not finished and (folder / "model.pt").exists() and not (folder / "checkpoint.pt").exists():
+    ended = any(f"\n{end}," in path.read_text() for path in folder.glob("eval.csv"))
+    finished = ended and end == config["total_timesteps"]
+    if not finished and (ended or (folder / "model.pt").exists()) and not (folder / "checkpoint.pt").exists():
         raise RunError(f"{folder} can't go on without its checkpoint.pt. Choose another --run-dir.")
     return finished
 
@@ -318,10 +320,7 @@ def claim(folder: Path, config: dict[str, Any], stack: ExitStack) -> None:
     if config["track"]:
         import wandb
 
-        try:
-            wandb.login()
-        except wandb.Error as error:
-            raise RunError(f"--track can't start: {error}") from error
+        wandb.login()  # first, so that a missing login leaves no folder behind
     stack.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
     is_finished(folder, config)  # again, now that nobody else can write
     config["versions"] = {m: getattr(sys.modules.get(m), "__version__", None) for m in ("torch", "gymnasium", "mujoco")}
@@ -341,6 +340,7 @@ class Run:
         self.args, self.env, self.folder, self.origin = args, env, folder, time.monotonic()
         sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
         self.buffer = ReplayBuffer(args.buffer_size, *sizes, device := "cuda" if args.cuda else "cpu")
+        torch.manual_seed(args.seed)
         self.agent, self.state = Agent(args, *sizes).to(device), torch.empty(sizes[0], device=device)
         self.tables = {"timing.csv": "step,seconds\n", "eval.csv": "step,episode,return,length\n"}
 
@@ -352,7 +352,7 @@ class Run:
 
     def evaluate(self, writer: SummaryWriter) -> None:
         step, seeds = self.buffer.steps, [self.args.seed + 100] + [None] * (self.args.eval_episodes - 1)
-        with make_env(self.args) as env, torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), make_env(self.args) as env:
             episodes = (play(env, partial(self.policy, explore=False), seed, repeat(step)) for seed in seeds)
             outcomes = [outcome for episode in episodes for _, outcome in episode if outcome]
         self.tables["eval.csv"] += "".join(f"{step},{i},{total},{n}\n" for i, (total, n) in enumerate(outcomes))
@@ -417,7 +417,6 @@ def train(args: Args) -> Path:
     if is_finished(folder, config := json.loads(json.dumps(about | asdict(args), default=str))):
         print(f"{folder} is finished. Raise --total-timesteps to go on.")
         return folder
-    torch.manual_seed(args.seed)
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)
     torch.empty(30 << 20, dtype=torch.uint8)  # once this is freed, glibc keeps large blocks instead of refaulting them
@@ -441,7 +440,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", ".*(is out of date|but the default value `None`|capturable=True)")
     try:
         train(tyro.cli(Args))
-    except (RunError, OSError) as error:
+    except (RunError, OSError, getattr(sys.modules.get("wandb"), "Error", RunError)) as error:
         busy = isinstance(error, filelock.Timeout)
         sys.exit("Another process is training in this --run-dir. Stop it, or choose another." if busy else str(error))
 

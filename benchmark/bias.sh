@@ -3,7 +3,10 @@
 # COST
 name=bias
 source "$(dirname "$0")/common.sh"
-grid=(--env-ids Hopper-v4 --seeds {0..4} --snapshot-frequency 25000)
+steps=$(given --total-timesteps 1000000 | tr -cd 0-9)
+grid=(--env-ids Hopper-v4 --seeds {0..4} --snapshot-frequency $(((10#$steps + 19) / 20)))
 train "${grid[@]}" --algorithms ddpg sd2 td3 sd3
-train "${grid[@]}" --algorithms sd2 --operator logsumexp --beta 5 --out "$out/logsumexp"
+if [[ -z $(given --algorithms "") ]]; then
+    train "${grid[@]}" --algorithms sd2 --operator logsumexp --beta 5 --out "$out/logsumexp"
+fi
 analyse bias "$out"

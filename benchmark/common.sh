@@ -18,5 +18,17 @@ while (($#)); do
     shift
 done
 
+# The value that the user gave last for a flag, or else the default.
+given() {
+    local value=$2 words=() word i
+    for word in ${extra[@]+"${extra[@]}"}; do words+=("${word//_/-}"); done
+    for ((i = 0; i < ${#words[@]}; i++)); do
+        case ${words[i]} in
+        "$1") value=${extra[i + 1]:-} ;;
+        "$1"=*) value=${extra[i]#*=} ;;
+        esac
+    done
+    echo "$value"
+}
 train() { sd3-benchmark run --out "$out" "$@" ${extra[@]+"${extra[@]}"}; }
 analyse() { $dry_run || sd3-benchmark "$1" --out "$figures" "${@:2}"; }

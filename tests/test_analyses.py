@@ -96,6 +96,12 @@ def test_bias_names_the_flag_to_train_with(settings, flag):
     assert not Path("figures").exists()
 
 
+def test_bias_refuses_an_environment_that_cant_pass_its_time_limit():
+    train("td3", env_id="toy_envs:Finite-v0", snapshot_frequency=60)
+    with pytest.raises(SystemExit, match="fails past its time limit"):
+        benchmark("bias", "run")
+
+
 def test_perturbations_of_a_bowl_a_saddle_a_slope_and_a_plateau():
     def study(loss):
         changes = landscape.perturb(lambda phi: float(loss(phi)), torch.zeros(10, dtype=torch.float64), 0.5, 400)
@@ -138,9 +144,10 @@ def test_landscape_says_what_the_runs_dont_share(capsys):
         train("sd3", message, **{"env_id": "MoveCar-v0"} | settings)
         with pytest.raises(SystemExit, match=f"don't share an {message}"):
             benchmark("landscape", "base", message)
-    train("sd3", "other", env_id="MoveCar-v0", seed=1)
+    train("sd3", "other", env_id="MoveCar-v0", seed=1, total_timesteps=70)
     benchmark("landscape", "base", "other", "--directions", 2)
-    assert "don't share a seed (0 and 1)" in capsys.readouterr().err
+    notes = capsys.readouterr().err
+    assert "don't share a seed (0 and 1)" in notes and "60 of 60 and 70 of 70" in notes
     with pytest.raises(SystemExit, match="--snapshot-frequency"):
         benchmark("landscape", "base", "other", "--step", 30)
 

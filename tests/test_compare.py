@@ -102,6 +102,24 @@ def test_a_seed_counts_once(capsys):
         compare()
 
 
+def test_a_seed_counts_once_under_other_names_too(capsys):
+    fake_run(10), fake_run(10, exp_name="sd3"), fake_run(10, source="# a comment")
+    assert compare("--pool", "script") == [("SD3", 1, 10)]
+    fake_run(10, total_timesteps=70, steps=(0, 50, 70))
+    assert compare("--pool", "script", "--at-step", 50) == [("SD3", 1, 5)]
+    fake_run(30, beta=1)
+    assert compare("--pool", "script", "beta", "total_timesteps") == [("SD3", 2, 20)]
+    assert "runs/0 and runs/4 are both seed 0, and both count" in capsys.readouterr().err
+
+
+def test_what_no_label_shows_gets_a_note(capsys):
+    fake_run(10, batch_size=100), fake_run(10, "td3", batch_size=64), fake_run(10, "sac", batch_size=256)
+    fake_run(10, seed=1, batch_size=100, total_timesteps=50, steps=(0, 50))
+    compare("--pool", "total-timesteps")
+    notes = capsys.readouterr().err
+    assert "batch_size is 100 for SD3, 64 for TD3." in notes and "SD3 on Hopper-v4 is cut to step 50" in notes
+
+
 @pytest.mark.parametrize(
     ("change", "pool", "labels"),
     [
@@ -127,11 +145,12 @@ def test_runs_that_differ_stay_apart_unless_pooled(change, pool, labels):
 
 def test_aggregates_leave_out_what_cant_be_compared(capsys):
     fake_run(10), fake_run(5, "td3")
-    fake_run(10, env_id="Ant-v4")
+    fake_run(10, env_id="Ant-v4"), fake_run(10, "sac", env_id="Ant-v4")
     fake_run(10, env_id="Swimmer-v4"), fake_run(99, "td3", env_id="Swimmer-v4", total_timesteps=50, steps=(0, 50))
     compare()
     notes = capsys.readouterr().err
-    assert "Ant-v4, which lacks" in notes and "Swimmer-v4, whose runs differ in length" in notes
+    assert "SAC, which some environments lack" in notes
+    assert "Ant-v4, which lacks TD3" in notes and "Swimmer-v4, whose runs differ in length" in notes
     assert [(row["environments"], row["iqm"]) for row in read_csv(Path("figures/iqm.csv"))] == [("1", "0"), ("1", "1")]
 
 

@@ -115,6 +115,7 @@ def test_observations_are_flattened(name, observations):
         ({"env_id": "Hopper-v2"}, "Hopper-v4"),
         ({"env_id": "hopper-v4"}, "Hopper-v4"),
         ({"env_id": "Hoper-v4"}, "Hopper-v4"),
+        ({"env_id": "movecar-v0"}, "MoveCar-v0"),
         ({"env_id": "Hopper-v9"}, "Hopper-v4"),
         ({"env_id": "LunarLanderContinuous-v2"}, "LunarLanderContinuous-v3"),
         ({"env_id": "nowhere:Toy-v0"}, "nowhere"),
@@ -162,6 +163,14 @@ def test_nan_and_infinity_stop_the_run_and_spare_the_checkpoint(name, where, val
         )
     checkpoint = load("run/checkpoint.pt")
     assert checkpoint["steps"] == 40 and all(tensor.isfinite().all() for tensor in checkpoint["agent"].values())
+
+
+def test_an_environments_constructor_changes_neither_the_settings_nor_the_seed():
+    settings = {"env_id": "toy_envs:Meddling-v0", "env_kwargs": {"options": {"length": 3}}}
+    assert (train("td3", "a", **settings) / "eval.csv").read_text().endswith("60,0,3.0,3\n")
+    torch.testing.assert_close(load(train("td3", "b", eval_frequency=7, **settings) / "model.pt"), load("a/model.pt"))
+    first, second = (load(train("td3", None, seed=seed, total_timesteps=1, **settings) / "model.pt") for seed in (1, 2))
+    assert not first["actor.net.0.weight"].equal(second["actor.net.0.weight"])
 
 
 def test_a_module_in_the_working_folder_with_kwargs_and_a_namespace():

@@ -51,8 +51,9 @@ def test_a_users_script_must_be_named_and_the_folders_copy_never_runs():
 def test_an_edited_script_under_our_name_is_told_from_ours():
     train(edited_script("td3", "td3_continuous.py", {".tanh()": ".tanh() * 0"}), env_id="MoveCar-v0")
     assert load_policy("run", script="td3_continuous.py").act([8]) == 0
+    Path("renamed.py").write_text(Path("td3_continuous.py").read_text() + "# a comment")
     with pytest.warns(UserWarning, match="differs from the script that trained run"):
-        load_policy("run")
+        assert load_policy("run", script="renamed.py").act([8]) == 0 != load_policy("run").act([8])
 
 
 @pytest.mark.filterwarnings("ignore:.*differs from the script")
@@ -87,7 +88,7 @@ def frames(path):
 def test_a_movecar_video_shows_the_car_where_the_policy_took_it():
     policy = load_policy(train("td3", env_id="MoveCar-v0"))
     benchmark("evaluate", "run", "--video")
-    pictures, position = frames("run/videos/episode-0.mp4"), np.array([8.0])
+    pictures, position = frames("run/videos/step60-seed100-episode0.mp4"), np.array([8.0])
     assert len(pictures) == 100
     for picture in pictures:
         position = (position + policy.act(position)).clip(0, 10)
@@ -106,6 +107,9 @@ def test_a_mujoco_video_without_a_display_plays_or_names_the_setting(backend, mo
     )
     assert "Traceback" not in output
     if backend is None and ctypes.util.find_library("EGL_mesa"):
-        assert code == 0 and [picture.std() > 20 for picture in frames("run/videos/episode-0.mp4")] == [True] * 2
+        assert (
+            code == 0
+            and [picture.std() > 20 for picture in frames("run/videos/step60-seed100-episode0.mp4")] == [True] * 2
+        )
     else:
         assert code == 0 or (code == 1 and "MUJOCO_GL=egl" in output and not Path("run/videos").exists())

@@ -149,9 +149,11 @@ def test_a_finished_run_extends_but_never_shrinks(name):
     assert contents("run") == before
 
 
-def test_a_finished_or_different_run_is_left_untouched(capsys):
+@pytest.mark.parametrize("deleted", ["checkpoint.pt", "*.pt"])
+def test_a_finished_or_different_run_is_left_untouched(deleted, capsys):
     train("sd3", **PENDULUM)
-    Path("run/checkpoint.pt").unlink()
+    for path in Path("run").glob(deleted):
+        path.unlink()
     before = contents("run")
     assert train("sd3", threads=2, **PENDULUM) == Path("run") and "run is finished" in capsys.readouterr().out
     for name, change, message in [

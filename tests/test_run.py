@@ -48,6 +48,19 @@ def test_dry_run_prints_the_grid_as_commands(capsys):
 
 
 @pytest.mark.parametrize(
+    ("sweep", "expected"),
+    [
+        (["importance_sampling", "True", "false"], [["--importance-sampling"], ["--no-importance-sampling"]]),
+        (["env-kwargs", '{"g": 9}'], [["--env-kwargs", '{"g": 9}']]),
+        (["hidden-sizes", "64", "64 64"], [["--hidden-sizes", "64"], ["--hidden-sizes", "64", "64"]]),
+    ],
+)
+def test_every_kind_of_flag_can_be_swept(sweep, expected, capsys):
+    benchmark("run", "--dry-run", "--sweep", *sweep)
+    assert [shlex.split(line)[8:] for line in capsys.readouterr().out.splitlines()] == expected
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         (["--algorithms", "sd4"], "neither a script"),
@@ -138,7 +151,7 @@ def test_each_experiment_plans_its_runs_and_passes_flags_on(name, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", EXPERIMENTS)
 def test_each_experiment_runs_to_its_figures(name):
-    short = ["--seeds", "0", "--env-ids", "Hopper-v4", "--", *SHORT, "--snapshot-frequency", "30"]
+    short = ["--seeds", "0", "--env-ids", "Hopper-v4", "--", *SHORT]
     subprocess.run([ROOT / f"benchmark/{name}.sh", *short], env=os.environ | {"PATH": PATH}, check=True)
     assert len(list(Path("figures", name).rglob("*.png"))) == (3 if name == "landscape" else 1)
     benchmark("compare", f"runs/{name}")

@@ -15,6 +15,11 @@ from helpers import SCRIPTS, edited_script, make_agent, run_updates
 sd3 = SCRIPTS["sd3"]
 
 
+class Scaled(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x / 7)
+
+
 def check(net, batch=20, samples=50, sizes=(5, 3), spread=0.05):
     """Compare the two, and return whether the sparse correction ran."""
     states = torch.randn(batch, 1, sizes[0]).expand(-1, samples, -1)
@@ -61,6 +66,7 @@ def test_the_correction_is_exact_when_most_units_switch():
         lambda net: net.insert(3, nn.BatchNorm1d(50)),
         lambda net: net.__setitem__(1, nn.LeakyReLU()),
         lambda net: net.__setitem__(2, sd3.Linear(16, 16, bias=False)),
+        lambda net: setattr(net, "__class__", Scaled),
         lambda net: nn.utils.spectral_norm(net[2]).eval(),
         lambda net: nn.utils.parametrizations.weight_norm(net[0]),
     ],

@@ -41,7 +41,7 @@ def tracked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tracked")
     home = {"HOME": str(folder), "NETRC": str(folder / "netrc"), "WANDB_API_KEY": ""}
     with chdir(folder):
-        arguments = command("sd3", *flags(**TINY, **SETTINGS, run_dir="run", track=True), "--total-timesteps")
+        arguments = command("sd2", *flags(**TINY, **SETTINGS, run_dir="run", track=True), "--total-timesteps")
         refusal = *execute([*arguments, "200"], WANDB_MODE="online", **home), Path("run").exists()
         for steps in ("200", "300"):
             output, code = execute([*arguments, steps], **home)
@@ -62,8 +62,8 @@ class TestTracked:
         config = json.loads((tracked["folder"] / "run/config.json").read_text())
         assert [(run.run_id, run.project) for run in tracked["runs"]] == [(config["run_id"], "sd3-rl")] * 2
         assert values(tracked["runs"][1].config.update).items() >= config.items()
-        copy = next(tracked["folder"].glob("wandb/offline-*/files/sd3_continuous.py"))
-        assert copy.read_bytes() == (ROOT / "sd3_continuous.py").read_bytes()
+        copy = next(tracked["folder"].glob("wandb/offline-*/files/sd2_continuous.py"))
+        assert copy.read_bytes() == (ROOT / "sd2_continuous.py").read_bytes()
 
     def test_every_scalar_arrives_once_on_the_global_step_axis(self, tracked):
         for tag, points in scalars(tracked["folder"] / "run").items():
@@ -71,7 +71,7 @@ class TestTracked:
             assert sent == [pytest.approx(point) for point in points], tag
 
     def test_tracking_changes_no_weight(self, tracked):
-        weights = load(train("sd3", total_timesteps=300, **SETTINGS) / "model.pt")
+        weights = load(train("sd2", total_timesteps=300, **SETTINGS) / "model.pt")
         torch.testing.assert_close(load(tracked["folder"] / "run/model.pt"), weights, rtol=0, atol=0)
 
     def test_every_key_of_the_report_is_logged(self, tracked):
@@ -85,12 +85,11 @@ class TestTracked:
             keys = {key for panel in panels for key in [panel["xAxis"], *panel["metrics"]]}
             assert len(keys) == 5 and keys <= logged
             (runs,) = grid["runSets"]
-            assert [(key["section"], key["name"]) for key in runs["grouping"]] == [
-                ("config", "algorithm.value"),
-                ("config", "exp_name.value"),
-            ]
+            grouping = [(key["section"], key["name"]) for key in runs["grouping"]]
+            assert grouping[0] == ("config", "algorithm.value")
+            assert set(grouping) <= {("config", f"{key}.value") for key in config}
             assert re.search(f'"config".*"env_id.*"{env_id}"', json.dumps(runs["filters"]))
-            assert {"algorithm", "exp_name", "env_id"} <= config.keys()
+            assert "env_id" in config
 
 
 def test_publishing_prints_the_reports_address(capsys):

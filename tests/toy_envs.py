@@ -4,6 +4,7 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Sequence, Tuple
 
 SPACES = {
@@ -97,7 +98,22 @@ class Sticky(Clock):
         return observation, self.pay, *rest
 
 
-for cls in (Toy, Clock, Faulty, Sticky):
+class Meddling(Toy):
+    """Its constructor consumes its argument, and seeds PyTorch."""
+
+    def __init__(self, options):
+        super().__init__(terminate_after=options.pop("length", None))
+        torch.manual_seed(0)
+
+
+class Finite(Toy):
+    """It has data for five steps, and no more."""
+
+    def observe(self):
+        return np.zeros((6, 1), np.float32)[self.t]
+
+
+for cls in (Toy, Clock, Faulty, Sticky, Meddling, Finite):
     gym.register(f"{cls.__name__}-v0", f"toy_envs:{cls.__name__}", max_episode_steps=5)
 gym.register("Unlimited-v0", "toy_envs:Toy")
 gym.register("ns/Toy-v0", "toy_envs:Toy", max_episode_steps=5)

@@ -16,4 +16,4 @@ def load_policy(run_dir: str | Path, script: str | Path | None = None) -> "Polic
     from sd3_benchmark.policy import Policy  # PyTorch takes a second to import, and most commands don't need it
     from sd3_benchmark.runs import Run
 
-    return Policy(Run(Path(run_dir)), [Path(script)] if script else [])
+    return Policy(Run(Path(run_dir)), Path(script) if script else ())

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError, plots, stats, tables
-from sd3_benchmark.groups import group_runs
+from sd3_benchmark.groups import group_runs, note
 from sd3_benchmark.policy import Policy
 from sd3_benchmark.runs import find_runs
 from sd3_benchmark.tables import Row
@@ -47,6 +47,7 @@ def true_values(policy: Policy, envs: list[gym.Env], states: np.ndarray) -> np.n
     """Roll all environments on together, past any time limit. As in Q(s, π(s)), the first action has no noise."""
     agent, states = policy.agent, states.copy()
     values, alive, discount = np.zeros(len(envs)), np.ones(len(envs), bool), 1.0
+    truncated = np.zeros(len(envs), bool)
     for t in itertools.count():
         if discount < NEGLIGIBLE or not alive.any():
             break
@@ -57,7 +58,14 @@ def true_values(policy: Policy, envs: list[gym.Env], states: np.ndarray) -> np.n
         else:
             actions = agent.act(batch)
         for i, action in zip(np.flatnonzero(alive), actions.numpy(), strict=True):
-            states[i], reward, terminated, _, _ = envs[i].step(action)
+            try:
+                states[i], reward, terminated, cut, _ = envs[i].step(action)
+            except Exception as error:
+                if not truncated[i]:
+                    raise
+                advice = "Let it step on, and leave the time limit to max_episode_steps."
+                raise BenchmarkError(f"{policy.run.env_id} fails past its time limit ({error!r}). {advice}") from error
+            truncated[i] |= cut
             values[i] += discount * np.asarray(reward).item()
             alive[i] = not terminated
         discount *= policy.args.gamma
@@ -136,9 +144,11 @@ def main(args: Args) -> None:
     for group in group_runs(find_runs(args.folders), args.pool):
         for run in group.runs:
             if not run.snapshots():
-                raise BenchmarkError(f"{run.folder} has no snapshots. Train with --snapshot-frequency.")
+                raise BenchmarkError(f"{run.folder} has no snapshots. Train a new run with --snapshot-frequency.")
             if run.config["gamma"] == 1:
                 raise BenchmarkError(f"{run.folder} has no discounted return. Train with a --gamma below 1.")
+            if not run.finished:
+                note(f"{run.folder} is unfinished, and isn't averaged with finished runs.")
             Policy(run, args.script, max(run.snapshots()))  # so that a missing script shows before any long work
             work.append((run, {"seed": run.seed, "env": group.env, "label": group.label, "algorithm": group.algorithm}))
         if not set.intersection(*(set(run.snapshots()) for run in group.runs)):

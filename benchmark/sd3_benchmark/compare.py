@@ -69,16 +69,24 @@ def summary(curves: list[Curves], last: int, solved: float | None = None) -> lis
 
 def normalised_scores(curves: list[Curves], last: int) -> dict[str, list[np.ndarray]]:
     """By label and then environment, the final returns scaled so that the worst run there is 0 and the best is 1."""
-    labels = list(dict.fromkeys(c.label for c in curves))
+    envs = {env: {c.label: c for c in here} for env, here in itertools.groupby(curves, lambda c: c.env)}
+
+    def covering(labels: list[str]) -> list[str]:
+        return [env for env, here in envs.items() if here.keys() >= set(labels)]
+
+    labels = max(map(list, envs.values()), key=lambda labels: (len(labels) - 1) * len(covering(labels)))
+    if len(labels) < 2:
+        return {}
+    if others := [label for label in dict.fromkeys(c.label for c in curves) if label not in labels]:
+        note(f"The aggregates leave out {'; '.join(others)}, which some environments lack.")
     scores: dict[str, list[np.ndarray]] = {}
-    for env, grouped in itertools.groupby(curves, lambda c: c.env):
-        here = list(grouped)
-        if len(here) != len(labels):
-            note(f"The aggregates leave out {env}, which lacks some of the algorithms.")
-        elif len({c.steps[-1] for c in here}) > 1:
+    for env, here in envs.items():
+        if missing := [label for label in labels if label not in here]:
+            note(f"The aggregates leave out {env}, which lacks {'; '.join(missing)}.")
+        elif len({here[label].steps[-1] for label in labels}) > 1:
             note(f"The aggregates leave out {env}, whose runs differ in length. Use --at-step.")
-        elif len(labels) > 1:
-            finals = {c.label: final_returns(c, last) for c in here}
+        else:
+            finals = {label: final_returns(here[label], last) for label in labels}
             worst, best = min(map(np.min, finals.values())), max(map(np.max, finals.values()))
             for label, values in finals.items():
                 scaled = (values - worst) / (best - worst) if best > worst else np.full_like(values, 0.5)
@@ -114,9 +122,7 @@ def main(args: Args) -> None:
         raise BenchmarkError("Name at least one folder, and keep --last at 1 or more.")
     if args.paper and args.x_axis == "time":
         raise BenchmarkError("The paper gives no wall times. Drop --paper or --x-axis time.")
-    ignored = () if args.at_step is None else ("total_timesteps", "finished")
-    pool = [name.replace("-", "_") for name in args.pool]
-    groups = group_runs(usable(find_runs(args.folders), args.at_step), pool, ignored)
+    groups = group_runs(usable(find_runs(args.folders), args.at_step), args.pool, args.at_step)
     curves = [Curves.of(group, args.at_step, args.x_axis == "time") for group in groups]
     results = {"summary": summary(curves, args.last, args.solved)} | aggregates(normalised_scores(curves, args.last))
 

@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from sd3_benchmark import plots
-from sd3_benchmark.groups import NAMES, Group
+from sd3_benchmark.groups import NAMES, Group, note
 from sd3_benchmark.tables import Row
 
 
@@ -31,6 +31,8 @@ class Curves:
         """At the steps where all of the group's runs were evaluated."""
         steps = reduce(np.intersect1d, (run.curve[0] for run in group.runs))
         steps = steps if until is None else steps[steps <= until]
+        if until is None and any(run.last_step > steps[-1] for run in group.runs):
+            note(f"{group.label} on {group.env} is cut to step {steps[-1]}, the last evaluation that its runs share.")
         shared = [(run, np.searchsorted(run.curve[0], steps)) for run in group.runs]
         returns = np.array([run.curve[1][index] for run, index in shared])
         hours = np.mean([run.seconds[index] for run, index in shared], axis=0) / 3600 if timed else None
@@ -93,6 +95,8 @@ def draw(curves: list[Curves], out: Path, smooth: bool, paper: bool) -> None:
     """One figure with every environment, and one for each if there are several."""
     styles = plots.styles((c.label, c.algorithm) for c in curves)
     envs = list(dict.fromkeys(c.env for c in curves))
+    for stale in [*out.glob("curves-[0-9]*-*.png"), *out.glob("curves-[0-9]*-*.pdf")]:
+        stale.unlink()  # an earlier comparison's
     singles = [(f"curves-{i + 1}-{env[:60]}", [env]) for i, env in enumerate(envs) if len(envs) > 1]
     for name, shown in [("curves", envs), *singles]:
         figure, axes = plots.panels(len(shown))

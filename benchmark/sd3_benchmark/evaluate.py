@@ -40,7 +40,7 @@ def open_policy(run: Run, args: Args, stack: ExitStack) -> tuple[Policy, gym.Env
     if args.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
     try:
-        policy = Policy(run, [args.script] if args.script else [], args.step)
+        policy = Policy(run, args.script or (), args.step)
         if args.video:
             with policy.make_env() as env:
                 if "rgb_array" not in env.metadata.get("render_modes", ()):
@@ -81,7 +81,8 @@ def main(args: Args) -> None:
         policy, env = open_policy(run, args, stack)
         for i in range(episodes):
             episode = policy.play(env, None if i else seed)
-            path = (args.out or run.folder / "videos") / f"episode-{i}.mp4"
+            name = f"step{run.last_step if args.step is None else args.step}-seed{seed}-episode{i}.mp4"
+            path = (args.out or run.folder / "videos") / name
             total, length = record(episode, env, path) if args.video else list(episode)[-1][1]
             print(f"episode {i}: return {total:.2f}, length {length}", flush=True)
             returns.append(total)

@@ -73,7 +73,7 @@ def visited_states(policies: list[Policy], count: int) -> Tensor:
     return torch.cat(samples)
 
 
-def check_pair(baseline: Policy, softmax: Policy) -> None:
+def check_pair(baseline: Policy, softmax: Policy, step: int | None) -> None:
     a, b = baseline.run, softmax.run
     if (envs := [names_of(run, ())[0] for run in (a, b)])[0] != envs[1]:
         raise BenchmarkError(f"The runs don't share an environment: {' and '.join(envs)}. Train with one --env-id.")
@@ -81,6 +81,9 @@ def check_pair(baseline: Policy, softmax: Policy) -> None:
         raise BenchmarkError(
             "The actors don't share an architecture. Train one kind of actor, with one --hidden-sizes."
         )
+    if step is None and not (a.finished and b.finished and a.last_step == b.last_step):
+        progress = " and ".join(f"{run.last_step} of {run.total_timesteps}" for run in (a, b))
+        note(f"The runs are unfinished or differ in length: they are at step {progress}. See --step.")
     if a.seed != b.seed:
         note(f"The runs don't share a seed ({a.seed} and {b.seed}), so their actors had different starts. See --seed.")
 
@@ -109,7 +112,7 @@ def main(args: Args) -> None:
         raise BenchmarkError("--alpha and --directions must be above 0, --flat 0 or more, and --states 2 or more.")
     torch.set_num_threads(1)
     policies = [Policy(Run(folder), args.script, args.step) for folder in (args.baseline_run, args.softmax_run)]
-    check_pair(*policies)
+    check_pair(policies[0], policies[1], args.step)
     states = visited_states(policies, args.states).double()  # float32 would round a flat region's changes to noise
     actors, critics = ([first(policy, role).double() for policy in policies] for role in ("actor", "critic"))
     phi = [parameters_to_vector(actor.parameters()) for actor in actors]

@@ -21,17 +21,19 @@ from sd3_benchmark.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS, algorithm_of, digest, find_script, import_script
 
 
-def choose_script(run: Run, candidates: Sequence[Path]) -> Path:
-    """The caller's script with the run's content or name, or else ours of that name, or else the caller's only one."""
-    scripts = [find_script(str(path)) for path in candidates]
-    named = [script for script in scripts if algorithm_of(script) == run.algorithm]
-    ours = [find_script(run.algorithm)] if run.algorithm in ALGORITHMS else []
-    for script in scripts + ours:
-        if digest(script.read_bytes()) in run.script_digests and (script in scripts or not named):
-            return script
-    if not (options := named or ours or scripts[: len(scripts) == 1]):
+def choose_script(run: Run, given: Path | Sequence[Path]) -> Path:
+    """The given script. Given several, for several runs: the one with the run's content or name, or else ours."""
+    if isinstance(given, Path):
+        options = [find_script(str(given))]
+    else:
+        scripts = [find_script(str(path)) for path in given]
+        options = [script for script in scripts if digest(script.read_bytes()) in run.script_digests]
+        options += [script for script in scripts if algorithm_of(script) == run.algorithm]
+        options += [find_script(run.algorithm)] if run.algorithm in ALGORITHMS else scripts[: len(scripts) == 1]
+    if not options:
         raise BenchmarkError(f"{run.folder} was trained by {run.algorithm}, which isn't ours. Name it with --script.")
-    warnings.warn(f"{options[0]} differs from the script that trained {run.folder}; see --script.", stacklevel=2)
+    if digest(options[0].read_bytes()) not in run.script_digests:
+        warnings.warn(f"{options[0]} differs from the script that trained {run.folder}; see --script.", stacklevel=2)
     return options[0]
 
 
@@ -52,7 +54,7 @@ def refuse_code_in(run: Run) -> None:
 class Policy:
     """A trained agent on the CPU. `act` and `value` take an observation as the environment gives it."""
 
-    def __init__(self, run: Run, scripts: Sequence[Path] = (), step: int | None = None) -> None:
+    def __init__(self, run: Run, scripts: Path | Sequence[Path] = (), step: int | None = None) -> None:
         self.run, self.script = run, import_script(choose_script(run, scripts))
         settings = {flag.name: run.config[flag.name] for flag in fields(self.script.Args) if flag.name in run.config}
         self.args = self.script.resolve(self.script.Args(**settings | {"cuda": False}))

@@ -25,7 +25,7 @@ class Args:
     wandb_entity: str | None = None  # the wandb team or user; None is your default one
     wandb_project_name: str = "sd3-rl"  # the wandb project
     env_ids: tuple[str, ...] = PAPER_ENVS  # the environments
-    group_by: tuple[str, ...] = ("algorithm", "exp_name")  # the settings that tell one curve from another
+    group_by: tuple[str, ...] = ("algorithm", "exp_name", "operator")  # the settings that tell one curve from another
     title: str = "SD3 and its baselines"  # the report's title
     dry_run: bool = False  # write the report's definition to --out, and contact nobody
     out: Path = Path("report.json")  # the file for --dry-run

@@ -40,6 +40,13 @@ class Args:
     gpus: int = 0  # SLURM: GPUs per job
 
 
+def setting(flag: str, value: str) -> list[str]:
+    """The arguments for a swept value, which is true or false, JSON, or one or more words."""
+    if value.lower() in ("true", "false"):
+        return [flag if value.lower() == "true" else flag.replace("--", "--no-", 1)]
+    return [flag, value] if value.lstrip().startswith("{") else [flag, *value.split()]
+
+
 def plan(args: Args, flags: list[str]) -> list[Job]:
     if not (args.algorithms and args.env_ids and args.seeds) or len(args.sweep) == 1:
         raise BenchmarkError("--algorithms, --env-ids and --seeds each need a value, and --sweep a flag and values.")
@@ -48,11 +55,11 @@ def plan(args: Args, flags: list[str]) -> list[Job]:
     for flag, instead in {"--env-id": "--env-ids", "--seed": "--seeds", "--run-dir": "--out"}.items():
         if counts[flag]:
             raise BenchmarkError(f"The grid sets {flag} for each job. Use {instead}.")
-    if swept and counts[swept[0]] > 1:
+    if swept and counts[swept[0]] + counts[setting(swept[0], "false")[0]] > 1:
         raise BenchmarkError(f"{swept[0]} is both swept and fixed. Drop one.")
 
     jobs = []
-    variants = [[*swept, *value.split()] for value in args.sweep[1:]] or [[]]
+    variants = [setting(swept[0], value) for value in args.sweep[1:]] or [[]]
     scripts = [find_script(name) for name in args.algorithms]
     for seed, env_id, script, variant in itertools.product(args.seeds, args.env_ids, scripts, variants):
         parts = [env_id, algorithm_of(script), "_".join(variant).removeprefix("--"), f"seed{seed}"]
