@@ -259,8 +259,7 @@ class Agent(nn.Module):
             next_value = self.target_critic(next_states, self.target_actor(next_states))
             y = rewards + args.gamma * (1 - terminated) * next_value
         q = self.critic(states, actions)
-        logs = {"qf1_values": q.detach().mean()}
-        logs["qf1_loss"] = descend(self.optimizers[self.critic], F.mse_loss(q, y))
+        logs = {"qf1_values": q.detach().mean(), "qf1_loss": descend(self.optimizers[self.critic], F.mse_loss(q, y))}
         logs["actor_loss"] = descend(self.optimizers[self.actor], -self.value(states).mean())
         polyak(self.target_critic, self.critic, args.tau)
         polyak(self.target_actor, self.actor, args.tau)

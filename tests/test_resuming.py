@@ -203,13 +203,13 @@ def test_a_script_edited_between_two_starts_is_recorded_beside_the_first():
     )
 
 
-@pytest.mark.parametrize("stored", sorted((TESTS / "format-1").glob("*")), ids=lambda path: path.name)
 @pytest.mark.filterwarnings("ignore:.*differs from the script")
-def test_a_folder_of_format_1_opens_and_resumes(stored):
+def test_a_folder_of_format_1_opens_and_resumes(name):
     """Never regenerate these folders: they stand for the runs that users already have."""
-    run = Run(Path(shutil.copytree(stored, "run")))
+    shutil.unpack_archive(TESTS / "format-1.zip", "stored")
+    run = Run(Path(shutil.copytree(stored := Path("stored", name), "run")))
     assert run.finished and run.curve[0].tolist() == [0, 20, 40] and len(run.seconds) == 3
-    expected = json.loads((TESTS / "format-1.json").read_text())[stored.name]
+    expected = json.loads(Path("stored/action_and_value_at_8.json").read_text())[name]
     policy = load_policy("run")
     assert [*policy.act([8.0]), policy.value([8.0])] == pytest.approx(expected, abs=1e-5)
 
