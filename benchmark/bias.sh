@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Value bias on Hopper: DDPG, SD2, Deterministic SAC, TD3 and SD3 × 5 seeds, a million steps each.
-# COST
+# About 70 core-hours, estimated from docs/speed.md, and 5 GB of disk.
 name=bias
 source "$(dirname "$0")/common.sh"
 steps=$(given --total-timesteps 1000000 | tr -cd 0-9)

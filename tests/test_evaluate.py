@@ -13,6 +13,7 @@ import pytest
 
 from helpers import benchmark, edited_script, execute, train
 from sd3_benchmark import BenchmarkError, load_policy
+from sd3_benchmark.evaluate import follow_the_robot
 from sd3_benchmark.runs import Run
 
 TRAP = "open('sprung', 'w')"
@@ -93,6 +94,12 @@ def test_a_movecar_video_shows_the_car_where_the_policy_took_it():
     for picture in pictures:
         position = (position + policy.act(position)).clip(0, 10)
         assert np.flatnonzero(picture[66, :, 0] < 100).mean() * 11 / 639 - 0.5 == pytest.approx(position, abs=0.05)
+
+
+@pytest.mark.parametrize("env_id", ["Hopper-v4", "Ant-v5"])
+def test_the_camera_follows_the_robot(env_id):
+    follow_the_robot(env := gym.make(env_id).unwrapped)
+    assert env.mujoco_renderer.camera_id == env.model.camera("track").id
 
 
 @pytest.mark.parametrize("backend", [None, "glfw"])

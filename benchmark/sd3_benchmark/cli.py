@@ -31,6 +31,7 @@ def main(argv: list[str] | None = None) -> None:
 
     module = importlib.import_module(f"sd3_benchmark.{command}")
     warnings.filterwarnings("ignore", ".*is out of date")  # after gymnasium has added its own filter
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     prog = f"sd3-benchmark {command}"
     try:
         if command in ("run", "speed"):  # they pass the flags that they don't know on to the scripts

@@ -36,6 +36,14 @@ class Args:
     script: Path | None = None  # the script that trained the run, unless it is one of ours
 
 
+def follow_the_robot(env: gym.Env) -> None:
+    """gymnasium's default MuJoCo camera stays where it is, so take the model's tracking camera if it has one."""
+    renderer = getattr(env.unwrapped, "mujoco_renderer", None)
+    if renderer and renderer.camera_id == -1:
+        cameras = [renderer.model.camera(i).name for i in range(renderer.model.ncam)]
+        renderer.camera_id = cameras.index("track") if "track" in cameras else -1
+
+
 def open_policy(run: Run, args: Args, stack: ExitStack) -> tuple[Policy, gym.Env]:
     if args.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
@@ -59,6 +67,7 @@ def record(episode: Iterator[tuple[Any, Any]], env: gym.Env, path: Path) -> tupl
     """Write the episode in real time, at no more than about 30 frames a second."""
     import imageio.v2 as imageio
 
+    follow_the_robot(env)
     fps = env.metadata.get("render_fps") or 30
     stride = max(1, round(fps / 30))
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,21 @@
+"""Redraw every figure in this folder from the tables beside it: `python benchmark/results/redraw.py`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from sd3_benchmark import bias, curves, landscape, theory
+from sd3_benchmark.tables import read_csv
+
+HERE = Path(__file__).parent
+
+if __name__ == "__main__":
+    for table in HERE.glob("*/evaluations.csv"):
+        curves.draw(curves.Curves.from_rows(read_csv(table)), table.parent, smooth=True, paper=True)
+    for table in HERE.glob("*/bias.csv"):
+        bias.draw(read_csv(table), table.parent)
+    for table in HERE.glob("*/perturbations.csv"):
+        landscape.draw(read_csv(table), read_csv(table.with_name("interpolation.csv")), table.parent)
+    with tempfile.TemporaryDirectory() as scratch:  # it needs no runs, so its tables aren't kept
+        theory.main(theory.Args(out=Path(scratch)))
+        shutil.copy(Path(scratch, "theory.png"), HERE)
