@@ -97,7 +97,7 @@ def make_env(args: "Args") -> gym.Env:
     sys.path += [""] if ":" in args.env_id and "" not in sys.path else []  # MODULE may lie in the working folder
     try:
         env = gym.make(re.sub("^MoveCar-", "movecar_env:MoveCar-", args.env_id), **copy.deepcopy(args.env_kwargs))
-    except (gym.error.Error, ImportError, TypeError, ValueError) as error:
+    except (gym.error.Error, AssertionError, ImportError, TypeError, ValueError) as error:
         working = [name for name, spec in gym.registry.items() if isinstance(spec.entry_point, str)] + ["MoveCar-v0"]
         near = [] if args.env_id in working else difflib.get_close_matches(args.env_id, set(working), 2, cutoff=0.75)
         hint = f"Use {' or '.join(near)}." if near else "Check --env-id and --env-kwargs."
