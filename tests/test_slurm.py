@@ -93,7 +93,7 @@ def start_sweep(settings):
 
 
 def test_requeued_jobs_resume_and_finish(cluster):
-    settings = {"total_timesteps": 6000, "checkpoint_minutes": 0.005}
+    settings = {"total_timesteps": 16_000, "checkpoint_minutes": 0.005}  # long enough to outlast the wait for SIGKILL
     sweep = start_sweep(settings)
     slurm("scontrol", "requeue", "1_0")  # as a pre-emption does
     slurm("scancel", "--signal=USR2", "1_1")  # as SLURM does shortly before the time limit
