@@ -11,10 +11,12 @@ HERE = Path(__file__).parent
 
 if __name__ == "__main__":
     for table in HERE.glob("*/evaluations.csv"):
-        curves.draw(curves.Curves.from_rows(read_csv(table)), table.parent, smooth=True, paper=True)
+        groups = curves.Curves.from_rows(read_csv(table))
+        paper = any(group.steps[-1] in curves.published(group.env, group.algorithm) for group in groups)
+        curves.draw(groups, table.parent, smooth=paper, paper=paper)
     for table in HERE.glob("*/bias.csv"):
         bias.draw(read_csv(table), table.parent)
-    for table in HERE.glob("*/perturbations.csv"):
+    for table in HERE.rglob("perturbations.csv"):
         landscape.draw(read_csv(table), read_csv(table.with_name("interpolation.csv")), table.parent)
     with tempfile.TemporaryDirectory() as scratch:  # it needs no runs, so its tables aren't kept
         theory.main(theory.Args(out=Path(scratch)))
