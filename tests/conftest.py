@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from hypothesis import settings
 from helpers import SCRIPTS
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+signal.signal(signal.SIGINT, signal.default_int_handler)  # under `pytest &`, subprocesses would ignore Ctrl-C
 torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("quick")
