@@ -77,6 +77,16 @@ def test_the_papers_overlay_and_smoothing(figures):
     assert len(published("Swimmer-v5", "sac")) == 10 and published("MoveCar-v0", "sd3") == {}
 
 
+def test_a_users_files_beside_the_figures_stay():
+    fake_run(10)
+    Path("figures").mkdir()
+    theirs = [Path("figures/curves-1M-final.pdf"), Path("figures/curves-2-Hopper-v4.png")]
+    for path in theirs:
+        path.write_text("mine")
+    compare()
+    assert [path.read_text() for path in theirs] == ["mine", "mine"]
+
+
 def test_one_seed_has_no_interval():
     fake_run(10)
     assert compare() == [("SD3", 1, 10)]

@@ -95,8 +95,6 @@ def draw(curves: list[Curves], out: Path, smooth: bool, paper: bool) -> None:
     """One figure with every environment, and one for each if there are several."""
     styles = plots.styles((c.label, c.algorithm) for c in curves)
     envs = list(dict.fromkeys(c.env for c in curves))
-    for stale in [*out.glob("curves-[0-9]*-*.png"), *out.glob("curves-[0-9]*-*.pdf")]:
-        stale.unlink()  # an earlier comparison's
     singles = [(f"curves-{i + 1}-{env[:60]}", [env]) for i, env in enumerate(envs) if len(envs) > 1]
     for name, shown in [("curves", envs), *singles]:
         figure, axes = plots.panels(len(shown))
