@@ -12,8 +12,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sd3_benchmark import cli
-from sd3_benchmark.plain import PlainAgent
 from sd3_benchmark.scripts import ALGORITHMS, import_script
+from sd3_benchmark.timing.plain import PlainAgent
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import SCRIPTS, benchmark, edited_script, load, train
-from sd3_benchmark import landscape, theory
-from sd3_benchmark.tables import read_csv
+from sd3_benchmark.analyses import landscape, theory
+from sd3_benchmark.results.tables import read_csv
 
 softmax_value = SCRIPTS["sd3"].softmax_value
 

@@ -8,9 +8,9 @@ from unittest.mock import patch
 import pytest
 
 from helpers import benchmark
-from sd3_benchmark import plots
-from sd3_benchmark.curves import Curves, published
-from sd3_benchmark.tables import read_csv
+from sd3_benchmark.results import plots
+from sd3_benchmark.results.curves import Curves, published
+from sd3_benchmark.results.tables import read_csv
 
 
 def fake_run(final, algorithm="sd3", seed=0, folder=None, source="#", steps=(0, 50, 100), **settings):

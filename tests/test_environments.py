@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import check_env
 import movecar_env
 from helpers import SCRIPTS, TINY, command, execute, flags, load, make_agent, run_main, train
 from sd3_benchmark import load_policy
-from sd3_benchmark.report import PAPER_ENVS
+from sd3_benchmark.results.report import PAPER_ENVS
 from toy_envs import SPACES, Toy
 
 EVERY_ENV = [*PAPER_ENVS, *(env.replace("-v4", "-v5") for env in PAPER_ENVS if "-v4" in env), "MoveCar-v0"]

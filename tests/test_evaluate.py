@@ -13,8 +13,8 @@ import pytest
 
 from helpers import benchmark, edited_script, execute, train
 from sd3_benchmark import BenchmarkError, load_policy
-from sd3_benchmark.evaluate import follow_the_robot
-from sd3_benchmark.runs import Run
+from sd3_benchmark.analyses.evaluate import follow_the_robot
+from sd3_benchmark.results.runs import Run
 
 TRAP = "open('sprung', 'w')"
 

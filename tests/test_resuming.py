@@ -30,7 +30,7 @@ from helpers import (
     train,
 )
 from sd3_benchmark import load_policy
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 
 PENDULUM = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}}
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from helpers import ROOT, TINY, assert_same_run, benchmark, contents, execute, flags, spawn, train
-from sd3_benchmark.tables import read_csv
+from sd3_benchmark.results.tables import read_csv
 
 SHORT = flags(**TINY, total_timesteps=60)
 PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

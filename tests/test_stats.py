@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from sd3_benchmark.stats import interquartile_mean, mean_interval, probability_of_improvement
+from sd3_benchmark.results.stats import interquartile_mean, mean_interval, probability_of_improvement
 
 
 def arrays(*rows):

@@ -4,8 +4,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from sd3_benchmark import bias, curves, landscape, theory
-from sd3_benchmark.tables import read_csv
+from sd3_benchmark.analyses import bias, landscape, theory
+from sd3_benchmark.results import curves
+from sd3_benchmark.results.tables import read_csv
 
 HERE = Path(__file__).parent
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sd3_benchmark.policy import Policy
+    from sd3_benchmark.analyses.policy import Policy
 
 
 class BenchmarkError(Exception):
@@ -13,7 +13,9 @@ class BenchmarkError(Exception):
 
 def load_policy(run_dir: str | Path, script: str | Path | None = None) -> "Policy":
     """The policy in a run folder, on the CPU. Name the `script` that trained it unless that is one of ours."""
-    from sd3_benchmark.policy import Policy  # PyTorch takes a second to import, and most commands don't need it
-    from sd3_benchmark.runs import Run
+    from sd3_benchmark.analyses.policy import (
+        Policy,  # PyTorch takes a second to import, and most commands don't need it
+    )
+    from sd3_benchmark.results.runs import Run
 
     return Policy(Run(Path(run_dir)), Path(script) if script else ())

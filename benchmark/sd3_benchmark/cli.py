@@ -4,32 +4,39 @@ import argparse
 import importlib
 import sys
 import warnings
+from typing import NamedTuple
 
 import tyro
 
 from sd3_benchmark import BenchmarkError
 
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+
+
 COMMANDS = {
-    "run": "train a grid of algorithms, environments and seeds, here or on SLURM",
-    "compare": "tables and learning curves from run folders",
-    "report": "build the wandb report",
-    "evaluate": "play a trained policy, and record videos",
-    "bias": "the critic's estimate against the true value, over training",
-    "landscape": "the actor's loss around and between two runs' policies",
-    "theory": "the paper's Theorems 1 and 2, computed",
-    "speed": "time training beside plain PyTorch, Stable-Baselines3 and SBX",
+    "run": Command("launching.run", "train a grid of algorithms, environments and seeds, here or on SLURM"),
+    "compare": Command("results.compare", "tables and learning curves from run folders"),
+    "report": Command("results.report", "build the wandb report"),
+    "evaluate": Command("analyses.evaluate", "play a trained policy, and record videos"),
+    "bias": Command("analyses.bias", "the critic's estimate against the true value, over training"),
+    "landscape": Command("analyses.landscape", "the actor's loss around and between two runs' policies"),
+    "theory": Command("analyses.theory", "the paper's Theorems 1 and 2, computed"),
+    "speed": Command("timing.speed", "time training beside plain PyTorch, Stable-Baselines3 and SBX"),
 }
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser("sd3-benchmark", description="Run, compare and analyse sd3-rl's training scripts.")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary, add_help=False)
+    for name, entry in COMMANDS.items():
+        commands.add_parser(name, help=entry.summary, add_help=False)
     command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
     parser.parse_args([command])
 
-    module = importlib.import_module(f"sd3_benchmark.{command}")
+    module = importlib.import_module(f"sd3_benchmark.{COMMANDS[command].module}")
     warnings.filterwarnings("ignore", ".*is out of date")  # after gymnasium has added its own filter
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     prog = f"sd3-benchmark {command}"

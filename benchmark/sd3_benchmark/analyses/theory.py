@@ -15,9 +15,10 @@ from torch import Tensor
 from tqdm import tqdm
 
 import movecar_env
-from sd3_benchmark import BenchmarkError, plots, tables
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.results import plots, tables
+from sd3_benchmark.results.tables import Row
 from sd3_benchmark.scripts import find_script, import_script
-from sd3_benchmark.tables import Row
 
 Operator = Callable[[Tensor, float], Tensor]
 # MoveCar's actions in their own unit, and in one ten times as long: the operator is the same, the bounds are not.

@@ -9,11 +9,12 @@ from typing import Literal
 import numpy as np
 from tyro.conf import Positional
 
-from sd3_benchmark import BenchmarkError, stats, tables
-from sd3_benchmark.curves import Curves, draw
-from sd3_benchmark.groups import group_runs, note
-from sd3_benchmark.runs import Run, find_runs
-from sd3_benchmark.tables import Row
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.results import stats, tables
+from sd3_benchmark.results.curves import Curves, draw
+from sd3_benchmark.results.groups import group_runs, note
+from sd3_benchmark.results.runs import Run, find_runs
+from sd3_benchmark.results.tables import Row
 
 
 @dataclass

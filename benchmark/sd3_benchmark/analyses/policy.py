@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS, algorithm_of, digest, find_script, import_script
 
 

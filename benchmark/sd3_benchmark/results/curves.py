@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from sd3_benchmark import plots
-from sd3_benchmark.groups import NAMES, Group, note
-from sd3_benchmark.tables import Row
+from sd3_benchmark.results import plots
+from sd3_benchmark.results.groups import NAMES, Group, note
+from sd3_benchmark.results.tables import Row
 
 
 @dataclass

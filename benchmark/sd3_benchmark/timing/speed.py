@@ -12,7 +12,7 @@ from statistics import median
 from typing import Any, Literal
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS
 
 PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
@@ -34,7 +34,7 @@ class Args:
 
 
 def serve(*arguments: Any) -> None:
-    from sd3_benchmark import trainers  # only the workers need PyTorch
+    from sd3_benchmark.timing import trainers  # only the workers need PyTorch
 
     trainers.serve(*arguments)
 

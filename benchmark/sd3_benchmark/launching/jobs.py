@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 
 ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 

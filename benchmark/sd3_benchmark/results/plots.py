@@ -14,7 +14,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from sd3_benchmark.stats import mean_interval
+from sd3_benchmark.results.stats import mean_interval
 
 # Okabe and Ito's colour-blind-safe palette, and Paul Tol's muted one for the users' own algorithms.
 COLOURS = {

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.policy import Policy
-from sd3_benchmark.runs import Run
+from sd3_benchmark.analyses.policy import Policy
+from sd3_benchmark.results.runs import Run
 
 NO_PICTURE = (
     "Can't draw {env} with MUJOCO_GL={gl} ({error}).\n"

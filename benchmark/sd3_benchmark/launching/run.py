@@ -15,7 +15,7 @@ import psutil
 from tqdm import tqdm
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.jobs import Executor, Job, run_locally, run_on_slurm, visible_gpus
+from sd3_benchmark.launching.jobs import Executor, Job, run_locally, run_on_slurm, visible_gpus
 from sd3_benchmark.scripts import algorithm_of, find_script
 
 

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 import tyro
 
-from sd3_benchmark import plain
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import find_script, import_script
-from sd3_benchmark.speed import PEERS
+from sd3_benchmark.timing import plain
+from sd3_benchmark.timing.speed import PEERS
 
 ENDLESS = 10**9
 

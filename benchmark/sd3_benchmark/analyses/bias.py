@@ -12,11 +12,12 @@ import torch
 from tqdm import tqdm
 from tyro.conf import Positional
 
-from sd3_benchmark import BenchmarkError, plots, stats, tables
-from sd3_benchmark.groups import group_runs, note
-from sd3_benchmark.policy import Policy
-from sd3_benchmark.runs import find_runs
-from sd3_benchmark.tables import Row
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.analyses.policy import Policy
+from sd3_benchmark.results import plots, stats, tables
+from sd3_benchmark.results.groups import group_runs, note
+from sd3_benchmark.results.runs import find_runs
+from sd3_benchmark.results.tables import Row
 
 NEGLIGIBLE = 1e-3  # a rollout ends when its discount falls below this
 

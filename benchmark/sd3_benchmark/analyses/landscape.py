@@ -13,11 +13,12 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm import tqdm
 from tyro.conf import Positional
 
-from sd3_benchmark import BenchmarkError, plots, tables
-from sd3_benchmark.groups import NAMES, names_of, note
-from sd3_benchmark.policy import Policy
-from sd3_benchmark.runs import Run
-from sd3_benchmark.tables import Row
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.analyses.policy import Policy
+from sd3_benchmark.results import plots, tables
+from sd3_benchmark.results.groups import NAMES, names_of, note
+from sd3_benchmark.results.runs import Run
+from sd3_benchmark.results.tables import Row
 
 Loss = Callable[[Tensor], float]
 

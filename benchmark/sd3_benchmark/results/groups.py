@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.runs import Run
+from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS
 
 # These don't change what a run learns, beyond rounding and the stream of random numbers.

@@ -1,0 +1,1 @@
+"""Load trained agents, play them and study them."""

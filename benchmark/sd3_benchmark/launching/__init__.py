@@ -1,0 +1,1 @@
+"""Train a grid of runs, on this machine or on SLURM."""

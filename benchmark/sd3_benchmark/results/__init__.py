@@ -1,0 +1,1 @@
+"""Read results, and turn them into tables, figures and reports."""

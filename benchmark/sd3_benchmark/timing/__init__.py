@@ -1,0 +1,1 @@
+"""Time training beside other implementations."""
