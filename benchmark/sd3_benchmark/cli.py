@@ -17,7 +17,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "run": Command("launching.run", "train a grid of algorithms, environments and seeds, here or on SLURM"),
+    "run": Command("launching.sweep", "train a grid of algorithms, environments and seeds, here or on SLURM"),
     "compare": Command("results.compare", "tables and learning curves from run folders"),
     "report": Command("results.report", "build the wandb report"),
     "evaluate": Command("analyses.evaluate", "play a trained policy, and record videos"),
