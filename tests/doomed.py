@@ -16,7 +16,10 @@ from sd3_benchmark.scripts import import_script
 
 _, signal_name, moment, number, *sys.argv = sys.argv
 script = import_script(Path(sys.argv[0]))
-policy, save = script.Run.policy, torch.save
+add = script.ReplayBuffer.add
+evaluate = script.evaluate
+save = torch.save
+steps = 0
 
 
 def die_if(condition):
@@ -24,19 +27,29 @@ def die_if(condition):
         os.kill(os.getpid(), getattr(signal, signal_name))
 
 
-def doomed_policy(run, state, explore=True):
-    die_if(moment == ("step" if explore else "evaluation") and run.buffer.steps == int(number))
-    return policy(run, state, explore)
+def doomed_add(buffer, *transition):
+    global steps
+    die_if(moment == "step" and steps == int(number))
+    add(buffer, *transition)
+    steps = buffer.steps
+
+
+def doomed_evaluate(*arguments):
+    die_if(moment == "evaluation" and steps == int(number))
+    return evaluate(*arguments)
 
 
 def doomed_save(content, file):
     if moment == "save" and content.get("steps", -1) >= int(number):
-        save(content, whole := io.BytesIO())
+        whole = io.BytesIO()
+        save(content, whole)
         file.write(whole.getvalue()[: whole.tell() // 2])
         file.flush()
         die_if(True)
     save(content, file)
 
 
-script.Run.policy, torch.save = doomed_policy, doomed_save
+script.ReplayBuffer.add = doomed_add
+script.evaluate = doomed_evaluate
+torch.save = doomed_save
 script.main()

@@ -2,12 +2,14 @@
 
 import importlib
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -45,6 +47,27 @@ def edited_script(name, path, replacements):
         source = source.replace(old, new)
     Path(path).write_text(source)
     return import_script(Path(path).absolute())
+
+
+def variant(name, path, **definitions):
+    """A private import of one of our scripts, in which some of its names are replaced: `Agent=MyAgent`."""
+    script = import_script(Path(shutil.copy(SCRIPTS[name].SCRIPT, path)).absolute())
+    vars(script).update(definitions)
+    return script
+
+
+@contextmanager
+def stopped_at(script, step):
+    """Interrupt the script's training when its buffer is about to take the transition of that step."""
+    add = script.ReplayBuffer.add
+
+    def interrupted(buffer, *transition, **more):
+        if buffer.steps + 1 == step:
+            raise KeyboardInterrupt
+        return add(buffer, *transition, **more)
+
+    with patch.object(script.ReplayBuffer, "add", interrupted), pytest.raises(KeyboardInterrupt):
+        yield
 
 
 def run_main(script, *arguments):
@@ -124,11 +147,18 @@ class Batches:
     """Stands in for a replay buffer, and serves the same sequence of batches every time."""
 
     def __init__(self, state_size=5, action_size=3):
-        self.sizes, self.generator, self.steps = (state_size, action_size), torch.Generator().manual_seed(1), 0
+        self.state_size = state_size
+        self.action_size = action_size
+        self.generator = torch.Generator().manual_seed(1)
+
+    def uniform(self, *shape):
+        return 2 * torch.rand(shape, generator=self.generator) - 1
 
     def sample(self, n):
-        (s, a), uniform = self.sizes, lambda *shape: 2 * torch.rand(shape, generator=self.generator) - 1
-        return 2 * uniform(n, s), uniform(n, a), 2 * uniform(n, s), uniform(n), (uniform(n) > 0.6).float()
+        states = 2 * self.uniform(n, self.state_size)
+        actions = self.uniform(n, self.action_size)
+        next_states = 2 * self.uniform(n, self.state_size)
+        return SCRIPTS["sd3"].Batch(states, actions, next_states, self.uniform(n), (self.uniform(n) > 0.6).float())
 
 
 @contextmanager
@@ -151,6 +181,5 @@ def run_updates(agent, count=4, sizes=(5, 3)):
     batches, losses, mse_loss = Batches(*sizes), [], torch.nn.functional.mse_loss
     with fixed_noise(), patch("torch.nn.functional.mse_loss", wraps=mse_loss) as spy:
         for _ in range(count):
-            batches.steps += 1
             losses.append({name: value.item() for name, value in agent.update(batches).items()})
     return losses, [call.args[1] for call in spy.call_args_list]

@@ -8,8 +8,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
-from helpers import SCRIPTS, benchmark, edited_script, load, train
+from helpers import SCRIPTS, benchmark, load, train, variant
 from sd3_benchmark.analyses import landscape, theory
 from sd3_benchmark.results.tables import read_csv
 
@@ -76,7 +77,7 @@ def test_bias_gives_intervals_across_seeds(env_id):
 
 
 def test_the_analyses_take_a_users_variant():
-    script = edited_script("sd3", "mine.py", {"nn.ReLU(True)": "nn.Tanh()"})
+    script = variant("sd3", "mine.py", mlp=lambda *sizes: nn.Sequential(nn.Linear(sizes[0], sizes[-1]), nn.Tanh()))
     for folder in ("a", "b"):
         train(script, folder, env_id="toy_envs:Toy-v0", gamma=0.5, snapshot_frequency=60, exp_name=folder)
     with pytest.raises(SystemExit, match="--script"):
@@ -186,6 +187,6 @@ def test_theory_shows_where_a_bound_fails(capsys):
     first = read_csv(Path("figures/theorem2.csv"))[0]
     assert float(first["bound"]) == pytest.approx(0.99 * 200 + 1.01 / 0.01 - math.log(2 / 21), rel=1e-6)
 
-    edited_script("sd3", "softmin.py", {"softmax(beta * gap": "softmax(-beta * gap"})
+    variant("sd3", "softmin.py", softmax_value=lambda q, beta: -softmax_value(-q, beta))
     benchmark("theory", "--betas", 1, "--iterations", 3, "--resolution", 10, "--script", "softmin.py")
     assert "Theorem 1 fails" in capsys.readouterr().out

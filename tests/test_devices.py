@@ -9,20 +9,20 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
-from helpers import SCRIPTS, TINY, assert_same_run, command, execute, flags, load, make_agent, train
+from helpers import SCRIPTS, TINY, assert_same_run, command, execute, flags, load, make_agent, train, variant
 
 cuda = pytest.mark.cuda
 
 
 def test_acting_and_updating_stay_on_the_device(name):
     """A fake tensor raises on meeting another device's, on being read, and on a shape that depends on its data."""
-    agent = make_agent(name, hidden_sizes=(16, 16)).to("meta")
+    script = variant(name, "meta.py", Adam=lambda parameters, *_, **__: torch.optim.SGD(parameters))  # Adam refuses
+    with torch.device("meta"):
+        agent = make_agent(script, hidden_sizes=(16, 16))
     with FakeTensorMode(allow_non_fake_inputs=True):
-        agent.optimizers = {net: torch.optim.SGD(net.parameters()) for net in agent.optimizers}  # fused Adam refuses
-        buffer = SCRIPTS[name].ReplayBuffer(100, 5, 3, "meta")
+        buffer = script.ReplayBuffer(100, 5, 3, "meta")
         results = [agent.act(torch.empty(5, device="meta"), explore) for explore in (False, True)]
         for _ in range(2):
-            buffer.add(torch.empty(15, device="meta"))
             results += agent.update(buffer).values()
     assert len(results) >= 8
     assert {result.device.type for result in results} == {"meta"}

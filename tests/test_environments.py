@@ -80,7 +80,7 @@ def test_noise_scales_with_each_dimension(name):
     Toy.taken.clear()
     train(name, env_id="toy_envs:Toy-v0", env_kwargs={"actions": "uneven"})
     stored = load("run/checkpoint.pt")["rows"][:, 1:3].numpy()
-    assert np.array(Toy.taken[10:-5]) == pytest.approx(stored * [1, 50] + [0, 50], abs=1e-4)
+    assert np.array(Toy.taken[-65:-5]) == pytest.approx(stored * [1, 50] + [0, 50], abs=1e-4)
     assert abs(stored).max() <= 1 and stored[:20].min() < -0.8 and stored[:20].max() > 0.8
 
 
@@ -183,4 +183,4 @@ def test_a_module_in_the_working_folder_with_kwargs_and_a_namespace():
     (folder,) = Path("runs").iterdir()
     assert folder.name.startswith("mine_lab_Mine-v0__.._a_b__0__")
     assert (folder / "eval.csv").read_text() == "step,episode,return,length\n0,0,2.0,2\n30,0,2.0,2\n"
-    assert output.splitlines()[2:] == ["step 0: evaluation return 2.0", "step 30: evaluation return 2.0"]  # and no bar
+    assert output.splitlines()[3:] == ["step 0: evaluation return 2.0", "step 30: evaluation return 2.0"]  # and no bar

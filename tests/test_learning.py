@@ -2,11 +2,12 @@
 
 import json
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
-from helpers import SCRIPTS, TINY, edited_script, flags, load, run_main
+from helpers import SCRIPTS, TINY, flags, load, run_main, variant
 from sd3_benchmark import load_policy
 
 STATE = np.zeros(1, np.float32)
@@ -84,18 +85,61 @@ def test_logsumexp_includes_the_entropy():
     assert policy.value(STATE) == pytest.approx(10 + 9 * np.log(2) / 2, abs=0.3)
 
 
+def no_minimum(script):
+    """Each target is valued by the second critic alone."""
+    target_value = script.Agent.target_value
+
+    def faulty(agent, *arguments):
+        both = agent.target_critics
+        agent.target_critics = torch.nn.ModuleList([both[1], both[1]])
+        value = target_value(agent, *arguments)
+        agent.target_critics = both
+        return value
+
+    script.Agent.target_value = faulty
+
+
+def time_limit_terminates(script):
+    class Faulty(gym.Wrapper):
+        def step(self, action):
+            state, reward, terminated, truncated, info = self.env.step(action)
+            return state, reward, terminated or truncated, False, info
+
+    make_env = script.make_env
+    script.make_env = lambda args: Faulty(make_env(args))
+
+
+def termination_ignored(script):
+    add = script.ReplayBuffer.add
+    script.ReplayBuffer.add = lambda buffer, *transition: add(buffer, *transition[:-1], False)
+
+
+def targets_stand_still(script):
+    script.polyak = lambda *_: None
+
+
+def actor_descends(script):
+    script.Adam = lambda parameters, *rest, **options: flipped_for_the_actor(list(parameters), *rest, **options)
+
+
+def flipped_for_the_actor(parameters, *rest, **options):
+    takes_only_the_state = parameters[0].shape[1] == 1
+    return torch.optim.Adam(parameters, *rest, **options, maximize=takes_only_the_state)
+
+
 @pytest.mark.parametrize(
-    ("name", "fault", "check"),
+    ("name", "plant", "check"),
     [
-        ("td3", {"torch.minimum(next_q1, next_q2)": "next_q1"}, check_minimum),
-        ("sd3", {"torch.minimum(*(target(": "(lambda a, b: b)(*(target("}, check_minimum),
-        ("sd3", {"bool(terminated)": "bool(terminated or truncated)"}, check_time_limit),
-        ("sac", {"bool(terminated)": "False"}, check_termination),
-        ("sd3", {"polyak(self.target_critics[i], critic, args.tau)": "pass"}, check_time_limit),
-        ("ddpg", {"-self.value(states).mean()": "self.value(states).mean()"}, check_action),
+        ("td3", no_minimum, check_minimum),
+        ("sd3", no_minimum, check_minimum),
+        ("sd3", time_limit_terminates, check_time_limit),
+        ("sac", termination_ignored, check_termination),
+        ("sd3", targets_stand_still, check_time_limit),
+        ("ddpg", actor_descends, check_action),
     ],
 )
-def test_planted_faults_are_caught(name, fault, check):
-    script = edited_script(name, "faulty.py", fault)
+def test_planted_faults_are_caught(name, plant, check):
+    script = variant(name, "faulty.py")
+    plant(script)
     with pytest.raises(AssertionError, match="comparison failed|Obtained"):
         check(script)

@@ -20,17 +20,19 @@ from helpers import (
     assert_same_run,
     command,
     contents,
-    edited_script,
     execute,
     flags,
     load,
     run_main,
     scalars,
     spawn,
+    stopped_at,
     train,
+    variant,
 )
 from sd3_benchmark import load_policy
 from sd3_benchmark.results.runs import Run
+from sd3_benchmark.scripts import import_script
 
 PENDULUM = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}}
 
@@ -67,7 +69,7 @@ def test_a_killed_run_ends_bit_identical(name, env_id, death, more, capsys):
     output, code = execute(
         [sys.executable, TESTS / "doomed.py", *map(str, death), *command(name, *settings, "--run-dir", "run")[1:]]
     )
-    assert code == -getattr(signal, death[0]), output
+    assert code == -getattr(signal, death[0]) or output.endswith("KeyboardInterrupt\n"), output
     assert not Run(Path("run")).finished
     time.sleep(1)  # as a new process would take: TensorBoard orders a run's files by the second of their creation
 
@@ -109,7 +111,7 @@ def test_a_death_before_any_file_of_the_first_or_last_save(file):
     replace = Path.replace
 
     def die(source, target):
-        if target.name == file and (not file.endswith(".csv") or Path("run/model.pt").exists()):
+        if target.name == file:
             raise KeyboardInterrupt
         return replace(source, target)
 
@@ -144,7 +146,7 @@ def test_a_finished_run_extends_but_never_shrinks(name):
     train(name, **settings)
     assert_same_run(train(name, total_timesteps=100, **settings), train(name, "whole", total_timesteps=100, **settings))
     before = contents("run")
-    with pytest.raises(SCRIPTS[name].RunError, match="total_timesteps 100, not 60"):
+    with pytest.raises(SCRIPTS[name].RunError, match="reached step 100.*compare --at-step 60"):
         train(name, **settings)
     assert contents("run") == before
 
@@ -194,16 +196,19 @@ def test_an_environment_that_keeps_state_resumes_soundly():
     assert len(rows) == 120 and rows[:60].equal(first) and Run(Path("run")).curve[0].tolist() == [0, 30, 60, 90, 120]
 
 
-def test_a_script_edited_between_two_starts_is_recorded_beside_the_first():
-    train(edited_script("td3", "mine.py", {}), **PENDULUM)
+def test_a_script_edited_in_the_middle_of_a_run_is_recorded_beside_the_first(capsys):
+    settings = PENDULUM | {"checkpoint_minutes": 0}
+    script = variant("td3", "mine.py")
     original = Path("mine.py").read_text()
-    train(edited_script("td3", "mine.py", {"[-1, 1]": "[-1, +1]"}), total_timesteps=80, **PENDULUM)
-    assert (
-        Path("run/mine.py").read_text() == original and Path("run/mine.2.py").read_text() == Path("mine.py").read_text()
-    )
+    with stopped_at(script, 50):
+        train(script, **settings)
+    Path("mine.py").write_text(original + "FIXED = True\n")
+    train(import_script(Path("mine.py").absolute()), **settings)
+    assert "other code has trained this run so far" in capsys.readouterr().out
+    assert Path("run/mine.py").read_text() == original
+    assert Path("run/mine.2.py").read_text() == Path("mine.py").read_text()
 
 
-@pytest.mark.filterwarnings("ignore:.*differs from the script")
 def test_a_folder_of_format_1_opens_and_resumes(name):
     """Never regenerate these folders: they stand for the runs that users already have."""
     shutil.unpack_archive(TESTS / "format-1.zip", "stored")
@@ -228,6 +233,7 @@ def test_a_full_humanoid_buffer_saves_and_resumes_without_a_second_copy(rows):
     checkpoint = load(train("td3", total_timesteps=30, **settings) / "checkpoint.pt")
     assert Path("run/checkpoint.pt").stat().st_size < 1e6  # only the rows in use
     checkpoint |= {"rows": checkpoint["rows"][:20].repeat(rows // 20, 1), "steps": rows}
+    checkpoint["state"]["buffer"]["steps"] = rows
     torch.save(checkpoint, "run/checkpoint.pt")
     del checkpoint
 

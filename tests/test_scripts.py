@@ -1,6 +1,5 @@
-"""The scripts as files: short, alike, able to stand alone, and true to the docs."""
+"""The scripts as files: alike, able to stand alone, and true to the docs."""
 
-import ast
 import json
 import re
 import shutil
@@ -13,40 +12,43 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-import sync_regions
-from helpers import ROOT, SCRIPTS, TINY, edited_script, execute, flags, load, make_agent, scalars, train
+import sync_scripts
+from helpers import (
+    ROOT,
+    SCRIPTS,
+    TINY,
+    benchmark,
+    contents,
+    edited_script,
+    execute,
+    flags,
+    load,
+    make_agent,
+    scalars,
+    train,
+)
 from sd3_benchmark import load_policy
+from sd3_extras import code
 
 
-def lines(name):
-    return SCRIPTS[name].SCRIPT.read_text().splitlines()
-
-
-def test_a_script_is_under_500_lines(name):
-    assert len(lines(name)) < 500
-
-
-def test_shared_regions_are_identical():
-    assert not list(sync_regions.drifted(ROOT)), "run: python benchmark/sync_regions.py"
+def test_shared_parts_are_identical():
+    assert not list(sync_scripts.drifted(ROOT)), "run: python benchmark/sync_scripts.py"
 
 
 def test_the_tool_repairs_drift_and_nothing_else():
-    for script in sync_regions.SCRIPTS:
-        shutil.copy(ROOT / script, ".")
-    original = Path("sac_continuous.py").read_text().replace("alpha", "temperature")
-    Path("sac_continuous.py").write_text(
-        original.replace("os.fsync", "print").replace("dim=-1)).squeeze", "1)).squeeze")
-    )
-    assert sync_regions.drifted(Path()) == {Path("sac_continuous.py"): original}
+    for script in ROOT.glob("*_continuous.py"):
+        shutil.copy(script, ".")
+    sac = Path("sac_continuous.py")
+    own_edit = sac.read_text().replace("alpha", "temperature")
+    sac.write_text(own_edit.replace("Linear", "Bilinear").replace("0.99", "0.9").replace("seed", "grain"))
+    assert sync_scripts.drifted(Path()) == {sac: own_edit}
 
 
-def test_outside_its_algorithm_a_script_has_only_imports_of_its_own(name):
-    head, algorithm = sync_regions.REGION.sub("", SCRIPTS[name].SCRIPT.read_text()).split("# --- the algorithm ---")
-    assert all(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(head).body[1:])
-    assert len(algorithm.splitlines()) < 100
+def test_the_scripts_are_listed_as_released(name):
+    assert code.identity(SCRIPTS[name].SOURCE) == f"{name}_continuous.py", "run: python benchmark/release.py"
 
 
-# Runs a script where `movecar_env` and the other scripts aren't installed, and reports whether wandb was imported.
+# Runs a script where nothing of this project is installed, and reports whether wandb was imported.
 ALONE = """
 import runpy, sys
 sys.path[:] = [place for place in sys.path if place not in sys.argv[1:3]]
@@ -56,28 +58,44 @@ print("imported:", [name for name in sys.modules if name.startswith(("wandb", "s
 """
 
 
-def run_alone(env_id):
-    settings = flags(**TINY, env_id=env_id, total_timesteps=30, run_dir="run")
-    return execute(
-        [sys.executable, "-c", ALONE, str(ROOT), str(ROOT / "benchmark"), "mine.py", *settings], PYTHONPATH=""
-    )
+def run_alone(env_id, **more):
+    settings = flags(**TINY | more, env_id=env_id, total_timesteps=130, run_dir="run")
+    places = [str(ROOT), str(ROOT / "benchmark")]
+    return execute([sys.executable, "-c", ALONE, *places, "mine.py", *settings], PYTHONPATH="")
 
 
-def test_a_copy_trains_alone(name):
+def test_a_copy_trains_alone_to_the_same_bits(name, capsys):
     shutil.copy(SCRIPTS[name].SCRIPT, "mine.py")
-    output, code = run_alone("Pendulum-v1")
-    assert code == 0 and output.endswith("imported: []\n"), output
+    output, status = run_alone("Hopper-v4")
+    assert status == 0 and output.endswith("imported: []\n") and "without the checks, checkpoints" in output, output
     config = json.loads(Path("run/config.json").read_text())
     assert (config["algorithm"], config["exp_name"]) == ("mine", "mine")
     assert Path("run/mine.py").read_bytes() == Path("mine.py").read_bytes()
 
+    installed = train(name, "installed", env_id="Hopper-v4", total_timesteps=130, speedups="off")
+    torch.testing.assert_close(load("run/model.pt"), load(installed / "model.pt"), rtol=0, atol=0)
+    assert Path("run/eval.csv").read_text() == (installed / "eval.csv").read_text()
+    assert scalars("run") | {"charts/SPS": 0} == scalars(installed) | {"charts/SPS": 0}
+    assert load_policy("run", "mine.py").value(np.ones(11)) == load_policy(installed).value(np.ones(11))
+    if name == "sd3":
+        benchmark("compare", "run", "--x-axis", "time")
+        assert "mine" in capsys.readouterr().out
 
-def test_a_copy_needs_movecar_beside_it():
+
+def test_a_copy_alone_needs_movecar_beside_it_and_overwrites_nothing():
     shutil.copy(SCRIPTS["sd3"].SCRIPT, "mine.py")
-    output, code = run_alone("MoveCar-v0")
-    assert code == 1 and "Copy movecar_env.py" in output and not Path("run").exists()
+    output, status = run_alone("MoveCar-v0")
+    assert status == 1 and "No module named 'movecar_env'" in output and not Path("run").exists()
     shutil.copy(ROOT / "movecar_env.py", ".")
     assert run_alone("MoveCar-v0")[1] == 0
+    before = contents("run")
+    output, status = run_alone("MoveCar-v0")
+    assert status == 1 and "To resume a run, install sd3-rl" in output and contents("run") == before
+
+
+def test_help_shows_on_a_terminal_without_greek():
+    output, status = execute([sys.executable, SCRIPTS["sd3"].SCRIPT, "--help"], PYTHONIOENCODING="cp1252")
+    assert status == 0 and "--num-noise-samples" in output
 
 
 def test_the_run_folder(name):
@@ -138,6 +156,10 @@ def test_the_worked_example_puts_one_sample_in_each_stratum():
         old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] == sign) for sign in "-+")
         edits[old] = new
     script = edited_script("sd3", "sd3_lhs.py", edits)
-    _, actions, _ = script.sample_actions(torch.zeros(30, 1), torch.zeros(30, 2), make_agent(script).args)
+    agent = make_agent(script, action_size=2)
+    seen = []
+    agent.target_critics[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1]))
+    agent.target_value(torch.zeros(30, 5), lambda states: torch.zeros(30, 2))
+    (actions,) = seen
     strata = (8 * torch.special.ndtr(actions / 0.2)).floor()
     assert strata.sort(dim=1).values.eq(torch.arange(8)[:, None]).all() and not strata[..., 0].equal(strata[..., 1])

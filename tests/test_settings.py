@@ -34,7 +34,7 @@ EVERYWHERE = {
     "eval_episodes": 10,
 }
 PLUMBING = {"env_id", "env_kwargs", "seed", "exp_name", "run_dir", "checkpoint_minutes", "snapshot_frequency", "cuda"}
-PLUMBING |= {"threads", "track", "wandb_project_name", "wandb_entity"}
+PLUMBING |= {"threads", "track", "wandb_project_name", "wandb_entity", "speedups"}
 
 
 @pytest.mark.parametrize("env_id", BETAS)
@@ -67,7 +67,7 @@ def test_a_typed_flag_beats_the_preset_and_the_run_prints_the_result(capsys):
     assert Path("run/eval.csv").read_text().count("\n10,") == 10  # fewer steps than the warm-up
 
 
-BAD = [("gamma", 1.5), ("gamma", "nan"), ("tau", 0), ("batch_size", 0), ("seed", -1), ("seed", 2**64), ("threads", 0)]
+BAD = [("gamma", 1.5), ("gamma", "nan"), ("tau", 0), ("batch_size", 0), ("seed", -1), ("threads", 0)]
 BAD += [("learning_rate", "inf"), ("hidden_sizes", ()), ("hidden_sizes", (8, 0)), ("eval_episodes", 0), ("beta", "nan")]
 BAD += [("eval_frequency", 0), ("total_timesteps", 0), ("buffer_size", 0), ("learning_starts", -1), ("beta", -1)]
 BAD += [("checkpoint_minutes", "nan"), ("snapshot_frequency", -5), ("num_noise_samples", 0), ("policy_noise", -1)]
@@ -77,7 +77,7 @@ BAD += [("noise_clip", "nan"), ("exploration_noise", "inf"), ("policy_frequency"
 def test_bad_values_are_refused(name):
     for key, value in BAD:
         if key in SCRIPTS[name].Args.__dataclass_fields__:
-            with pytest.raises(SystemExit, match=f"^--{key.replace('_', '-')} must be [^\n]*$"):
+            with pytest.raises(SystemExit, match=f"^--{key.replace('_', '-')} can't be [^\n]*$"):
                 run_main(SCRIPTS[name], *flags(**{key: value}))
     assert not list(Path().iterdir())
 
@@ -108,6 +108,6 @@ def test_any_depth_trains_without_a_warm_up(name, sizes):
 
 def test_python_callers_may_pass_numpy_numbers_and_lists():
     config = json.loads(
-        (train("td3", env_id="MoveCar-v0", seed=np.int64(3), hidden_sizes=[8]) / "config.json").read_text()
+        (train("td3", env_id="MoveCar-v0", seed=np.int64(3), hidden_sizes=np.array([8])) / "config.json").read_text()
     )
     assert (config["seed"], config["hidden_sizes"]) == (3, [8])

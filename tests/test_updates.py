@@ -122,10 +122,16 @@ def test_one_seed_gives_one_initial_actor():
 
 @pytest.mark.parametrize("centre", [0, 3, -12, 40])  # in float32, tanh is ±1 beyond 9
 def test_sac_log_density_equals_torch_distributions(centre):
-    torch.manual_seed(0)
-    mean, log_std, noise = centre + torch.randn(200, 3), 7 * torch.rand(200, 3) - 5, torch.randn(200, 3)
-    actions, log_pi = SCRIPTS["sac"].squashed_gaussian(mean, log_std, noise)
-    normal, tanh = Normal(mean.double(), log_std.double().exp()), TanhTransform(cache_size=1)
+    actor = make_agent("sac", **SMALL).actor
+    actor.net = torch.nn.Identity()  # so that a state is the mean and the spread
+    mean = centre + torch.randn(200, 3)
+    spread = 2 * torch.randn(200, 3)
+    with fixed_noise():
+        actions, log_pi = actor.sample(torch.cat([mean, spread], dim=1))
+    with fixed_noise():
+        noise = torch.randn(200, 3)
+    normal = Normal(mean.double(), (-5 + 7 * (spread.double().tanh() + 1) / 2).exp())
+    tanh = TanhTransform(cache_size=1)
     expected = tanh(normal.loc + normal.scale * noise)
     assert_close(actions, expected.float())
     expected_log_pi = TransformedDistribution(normal, tanh, validate_args=False).log_prob(expected).sum(dim=-1)

@@ -1,5 +1,6 @@
 """Tiny environments with known answers, or with one awkward trait each. Use them as `toy_envs:NAME-v0`."""
 
+import copy
 import itertools
 
 import gymnasium as gym
@@ -32,7 +33,8 @@ class Toy(gym.Env):
     taken = []
 
     def __init__(self, actions="unit", observations=None, best=None, terminate_after=None):
-        self.action_space, self.observation_space = SPACES[actions], SPACES[observations or "unit"]
+        self.action_space = SPACES[actions]
+        self.observation_space = copy.deepcopy(SPACES[observations or "unit"])
         self.random, self.best, self.terminate_after = observations is not None, best, terminate_after
 
     def observe(self):

@@ -77,12 +77,13 @@ def measure(policy: Policy, step: int, args: Args) -> Row:
     policy.load(step)
     rng = np.random.default_rng([policy.run.seed, step])
     torch.manual_seed(rng.integers(2**31))
-    episodes = {seed: policy.explore(seed)[1].numpy() for seed in rng.integers(2**31, size=args.episodes).tolist()}
+    seeds = rng.integers(2**31, size=args.episodes).tolist()
+    episodes = {seed: np.array([visit.action for visit in policy.explore(seed)]) for seed in seeds}
     visits = [(seed, t) for seed, actions in episodes.items() for t in range(len(actions))]
     with ExitStack() as stack:
         envs, states = [], []
         for seed, t in rng.choice(visits, args.states).tolist():
-            env = stack.enter_context(policy.make_env())  # a used one may keep state through a seeded reset
+            env = stack.enter_context(policy.make_env(seed))  # a used one may keep state through a seeded reset
             if (state := reach(env, seed, episodes[seed][:t])) is not None:
                 envs.append(env)
                 states.append(state)

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,7 +13,7 @@ from tqdm import tqdm
 from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.analyses.policy import Policy
+from sd3_benchmark.analyses.policy import Policy, Step
 from sd3_benchmark.results.runs import Run
 
 NO_PICTURE = (
@@ -44,7 +43,7 @@ def follow_the_robot(env: gym.Env) -> None:
         renderer.camera_id = cameras.index("track") if "track" in cameras else -1
 
 
-def open_policy(run: Run, args: Args, stack: ExitStack) -> tuple[Policy, gym.Env]:
+def open_policy(run: Run, args: Args, seed: int, stack: ExitStack) -> tuple[Policy, gym.Env]:
     if args.video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
     try:
@@ -56,14 +55,14 @@ def open_policy(run: Run, args: Args, stack: ExitStack) -> tuple[Policy, gym.Env
             with policy.make_env(render_mode="rgb_array") as env:
                 env.reset(seed=0)
                 env.render()
-        return policy, stack.enter_context(policy.make_env(**{"render_mode": "rgb_array"} if args.video else {}))
+        return policy, stack.enter_context(policy.make_env(seed, **{"render_mode": "rgb_array"} if args.video else {}))
     except Exception as error:  # each OpenGL library fails in its own way, some already on import
         if not args.video or (isinstance(error, BenchmarkError) and not isinstance(error.__context__, ImportError)):
             raise
         raise BenchmarkError(NO_PICTURE.format(env=run.env_id, gl=os.getenv("MUJOCO_GL", ""), error=error)) from error
 
 
-def record(episode: Iterator[tuple[Any, Any]], env: gym.Env, path: Path) -> tuple[float, int]:
+def record(episode: Iterator[Step], env: gym.Env, path: Path) -> Step:
     """Write the episode in real time, at no more than about 30 frames a second."""
     import imageio.v2 as imageio
 
@@ -72,27 +71,29 @@ def record(episode: Iterator[tuple[Any, Any]], env: gym.Env, path: Path) -> tupl
     stride = max(1, round(fps / 30))
     path.parent.mkdir(parents=True, exist_ok=True)
     with imageio.get_writer(path, fps=fps / stride, macro_block_size=2) as writer:
-        for i, (_, outcome) in enumerate(tqdm(episode, path.name, unit="step", leave=False, disable=None)):
-            if i % stride == 0 or outcome:
+        for i, step in enumerate(tqdm(episode, path.name, unit="step", leave=False, disable=None)):  # noqa: B007
+            if i % stride == 0:
                 writer.append_data(np.asarray(env.render()))
+        if i % stride:  # the last frame
+            writer.append_data(np.asarray(env.render()))
     print(f"Wrote {path}")
-    return outcome
+    return step
 
 
 def main(args: Args) -> None:
     run = Run(args.run_dir)
     episodes = (1 if args.video else run.config["eval_episodes"]) if args.episodes is None else args.episodes
-    seed = run.seed + 100 if args.seed is None else args.seed
+    seed = (run.seed + 100) % 2**31 if args.seed is None else args.seed
     if episodes < 1 or seed < 0:
         raise BenchmarkError("--episodes must be 1 or more, and --seed 0 or more.")
     returns = []
     with ExitStack() as stack:
-        policy, env = open_policy(run, args, stack)
+        policy, env = open_policy(run, args, seed, stack)
         for i in range(episodes):
             episode = policy.play(env, None if i else seed)
             name = f"step{run.last_step if args.step is None else args.step}-seed{seed}-episode{i}.mp4"
             path = (args.out or run.folder / "videos") / name
-            total, length = record(episode, env, path) if args.video else list(episode)[-1][1]
-            print(f"episode {i}: return {total:.2f}, length {length}", flush=True)
-            returns.append(total)
+            last = record(episode, env, path) if args.video else list(episode)[-1]
+            print(f"episode {i}: return {last.total:.2f}, length {last.length}", flush=True)
+            returns.append(last.total)
     print(f"mean return {np.mean(returns):.2f}, standard deviation {np.std(returns):.2f}, n = {episodes}")

@@ -69,7 +69,7 @@ def visited_states(policies: list[Policy], count: int) -> Tensor:
     torch.manual_seed(0)
     samples = []
     for policy, share in zip(policies, (count // 2, count - count // 2), strict=True):
-        states = torch.cat([policy.explore(seed)[0] for seed in range(5)])
+        states = torch.from_numpy(np.array([step.state for seed in range(5) for step in policy.explore(seed)]))
         samples.append(states[torch.randint(len(states), (share,))])
     return torch.cat(samples)
 

@@ -1,50 +1,34 @@
-"""The workers of `sd3-benchmark speed`: each implementation's own training loop, on an environment that paces it."""
+"""The workers of `sd3-benchmark speed`: each implementation's own training loop, paced."""
 
 import importlib
 import os
-import resource
 import shutil
 import signal
 import sys
 import threading
-import time
 import warnings
 from dataclasses import fields, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest.mock import patch
 
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from tqdm import tqdm
 
 from sd3_benchmark.results.runs import Run
-from sd3_benchmark.scripts import find_script, import_script
+from sd3_benchmark.scripts import import_script
 from sd3_benchmark.timing import plain
-from sd3_benchmark.timing.speed import PEERS
+from sd3_benchmark.timing.cases import PEERS, Case
+from sd3_benchmark.timing.pacing import Pace, PacedEnv, pace_buffer
+from sd3_extras import code
 
 ENDLESS = 10**9
-
-
-class Paced(gym.Wrapper):
-    """After a warm-up, lets training go on only for the turns that arrive through the pipe, and reports on each."""
-
-    def __init__(self, env: gym.Env, pipe: Connection, warm_up: int, device: str) -> None:
-        super().__init__(env)
-        self.pipe, self.device = pipe, device
-        self.steps, self.start, self.seconds = -warm_up, time.perf_counter(), 0.0
-
-    def step(self, action: np.ndarray) -> Any:
-        elapsed = time.perf_counter() - self.start
-        if self.steps > 0 and self.steps % 2 == 0 and elapsed >= self.seconds:  # even, for TD3's delay
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-            self.pipe.send({"speed": self.steps / elapsed, "peak": peak, "device": self.device})
-            self.seconds = self.pipe.recv()
-            self.steps, self.start = 0, time.perf_counter()
-        self.steps += 1
-        return self.env.step(action)
+RANDOM_STEPS = 1000
+FIRST_UPDATES = 20
 
 
 def train_peer(package: str, algorithm: str, args: Any, env: gym.Env) -> None:
@@ -65,41 +49,49 @@ def train_peer(package: str, algorithm: str, args: Any, env: gym.Env) -> None:
     getattr(importlib.import_module(package), algorithm.upper())("MlpPolicy", env, **settings).learn(ENDLESS)
 
 
-def serve(
-    pipe: Connection, name: str, algorithm: str, env_id: str, flags: list[str], resume: Path | None, scratch: Path
-) -> None:
+def settings_for(case: Case, script: ModuleType, run_dir: Path) -> Any:
+    args = script.Args(env_id=case.env_id, learning_starts=RANDOM_STEPS, eval_frequency=ENDLESS, eval_episodes=1)
+    if case.resume:
+        config = Run(case.resume).config | {"track": False}
+        args = script.Args(**{flag.name: config[flag.name] for flag in fields(args) if flag.name in config})
+        args.hidden_sizes = tuple(args.hidden_sizes)
+    args = tyro.cli(script.Args, args=case.flags, default=replace(args, run_dir=run_dir, total_timesteps=ENDLESS))
+    if getattr(args, "speedups", None) == "auto" and code.is_released(case.script.read_bytes()):
+        args.speedups = "on"  # which is what it takes when it is started as a program
+    return script.resolve(args)
+
+
+def serve(pipe: Connection, name: str, case: Case, scratch: Path) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
     warnings.simplefilter("ignore")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    script: Any = import_script(find_script(algorithm))
-    script.tqdm = type("Hidden", (script.tqdm,), {"display": lambda *_, **__: None})  # a bar would garble the table
-    script.tqdm.set_lock(threading.RLock())  # its default lock would outlive this process
-
-    args = script.Args(env_id=env_id, learning_starts=1000, eval_frequency=ENDLESS, eval_episodes=1)
-    if resume:
-        config = Run(resume).config
-        args = script.Args(**{flag.name: config[flag.name] for flag in fields(args)} | {"track": False})
-        args.hidden_sizes = tuple(args.hidden_sizes)
-    args = tyro.cli(script.Args, args=flags, default=replace(args, run_dir=scratch / name, total_timesteps=ENDLESS))
+    tqdm.display = lambda *_, **__: None  # a bar would garble the table
+    tqdm.set_lock(threading.RLock())  # its default lock would outlive this process
+    script = import_script(case.script)
     try:
-        args = script.resolve(args)
-        if resume and name == "ours":
-            shutil.copytree(resume, args.run_dir, ignore=shutil.ignore_patterns("snapshots"))
-        elif resume:
-            args.learning_starts = 1000
+        args = settings_for(case, script, scratch / name)
         if not args.cuda and hasattr(os, "sched_setaffinity"):  # JAX has no other limit on its threads
             os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-args.threads :])
         torch.set_num_threads(args.threads)
-        warm_up = 20 + (0 if resume and name == "ours" else args.learning_starts)
-        env = Paced(script.make_env(args), pipe, warm_up, "cuda" if args.cuda else "cpu")
+        device = "cuda" if args.cuda else "cpu"
 
         if name == "ours":
-            make_env, unused = script.make_env, [env]  # the first environment that a script makes is for training
-            with patch.object(script, "make_env", lambda args: unused.pop() if unused else make_env(args)):
-                script.train(args)
-        elif name == "plain":
-            plain.train(algorithm, args, env)
+            if case.resume:
+                shutil.copytree(case.resume, args.run_dir, ignore=shutil.ignore_patterns("snapshots"))
+            random_steps = 0 if case.resume else args.learning_starts
+            pace_buffer(script.ReplayBuffer, Pace(pipe, random_steps + FIRST_UPDATES, device))
+            script.train(args)
+            return
+        if case.resume:
+            args.learning_starts = RANDOM_STEPS
+        env = PacedEnv(script.make_env(args), Pace(pipe, args.learning_starts + FIRST_UPDATES, device))
+        if name == "plain":
+            plain.train(case.algorithm, args, env)
         else:
-            train_peer(PEERS[name], algorithm, args, env)
-    except script.RunError as error:
-        sys.exit(str(error) if name == "ours" else 1)
+            train_peer(PEERS[name], case.algorithm, args, env)
+    except Exception as error:
+        if name != "ours":
+            sys.exit(f"{name}: {error}")
+        if isinstance(error, script.RunError):
+            sys.exit(str(error))
+        raise

@@ -1,0 +1,55 @@
+"""Refuse settings that can't work."""
+
+from dataclasses import fields
+from itertools import pairwise
+from typing import Any, get_type_hints
+
+import psutil
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from sd3_extras import Refusal
+from sd3_extras.script import Script
+
+ANY_TYPE = ConfigDict(arbitrary_types_allowed=True)
+FLOAT_BYTES = 4
+
+
+def flag(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def validate(args: Any, script: Script) -> None:
+    """Check each setting against its annotation, and convert it to that type in place."""
+    annotations = get_type_hints(type(args), localns=script.names, include_extras=True)
+    for setting in fields(args):
+        value = getattr(args, setting.name)
+        if value is None and setting.default is None:
+            continue
+        annotation = annotations[setting.name]
+        adapter = TypeAdapter(list[annotation], config=ANY_TYPE)  # type: ignore[valid-type]  # a list takes any config
+        try:
+            (converted,) = adapter.validate_python([value])
+        except ValidationError as error:
+            raise Refusal(f"{flag(setting.name)} can't be {value}. {error.errors()[0]['msg']}.") from error
+        setattr(args, setting.name, converted)
+    if getattr(args, "hidden_sizes", None) == ():
+        raise Refusal("--hidden-sizes can't be empty. Give one size for each layer.")
+
+
+def check_memory(args: Any, state_size: int, action_size: int) -> None:
+    """Refuse what is certain to exceed the device's memory. The estimates are lower bounds."""
+    memory = torch.cuda.mem_get_info()[0] if args.cuda else psutil.virtual_memory().total
+    layers = [state_size + action_size, *getattr(args, "hidden_sizes", ()), 1]
+    weights = sum(inputs * outputs for inputs, outputs in pairwise(layers))
+    batch_size = getattr(args, "batch_size", 1)
+    floats = {
+        "buffer_size": args.buffer_size * (2 * state_size + action_size + 2),
+        "hidden_sizes": 2 * 4 * weights,  # an actor and a critic, each with its gradients and Adam's two moments
+        "batch_size": 2 * batch_size * sum(layers),
+        "num_noise_samples": batch_size * getattr(args, "num_noise_samples", 0) * sum(layers),
+    }
+    for setting, count in floats.items():
+        if FLOAT_BYTES * count > memory:
+            need = f"{FLOAT_BYTES * count / 1e9:,.0f} GB, and there are {memory / 1e9:,.0f}"
+            raise Refusal(f"With observations of size {state_size}, this run needs {need}. Cut {flag(setting)}.")

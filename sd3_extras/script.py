@@ -1,0 +1,47 @@
+"""A training script as sd3_extras sees it."""
+
+import inspect
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Script:
+    """The names that are asked of a script are listed in docs/baseline.md."""
+
+    names: dict[str, Any]  # its globals
+
+    @property
+    def path(self) -> Path:
+        return self.names["SCRIPT"]
+
+    @property
+    def source(self) -> bytes:
+        return self.names["SOURCE"]
+
+    @property
+    def algorithm(self) -> str:
+        return self.path.stem.removesuffix("_continuous")
+
+    @property
+    def error(self) -> type[Exception]:
+        return self.names["RunError"]
+
+    def make_env(self, args: Any) -> Any:
+        return self.names["make_env"](args)
+
+    def defines(self, value: Any) -> bool:
+        """Whether the value's class is one of the script's own."""
+        return type(value).__module__ == self.names["__name__"]
+
+    def is_the_program(self) -> bool:
+        """Whether Python was started on the script itself, so that no caller or debugger can have changed it."""
+        frame = inspect.currentframe()
+        outermost = None
+        while frame:
+            if frame.f_globals.get("__name__") != "runpy":  # which is how `python -m` starts a module
+                outermost = frame.f_globals
+            frame = frame.f_back
+        return outermost is self.names and sys.gettrace() is None
