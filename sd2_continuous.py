@@ -266,7 +266,7 @@ def train(args: Args) -> Path:
         losses = {}
         for step in tqdm(range(start + 1, args.total_timesteps + 1), disable=None):
             if episode_over:  # each episode has a seed of its own, so that resuming needs no random state
-                seed = np.random.SeedSequence([args.seed, step - 1]).generate_state(1).item()
+                seed = random.Random(f"{args.seed} {step}").getrandbits(31)
                 seed_everything(seed)
                 state, _ = env.reset(seed=seed)
 
