@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from helpers import SCRIPTS, make_agent
 
-softmax_value, sample_actions = SCRIPTS["sd3"].softmax_value, SCRIPTS["sd3"].sample_actions
+softmax_value = SCRIPTS["sd3"].softmax_value
 values = st.lists(st.floats(-100, 100), min_size=1, max_size=50).map(lambda q: torch.tensor(q, dtype=torch.float64))
 betas = st.floats(0, 500)
 
@@ -57,7 +57,14 @@ def test_float32_is_enough_at_beta_500_with_q_near_ten_thousand(q, level, log_de
 
 
 def test_samples_are_clipped_twice_and_weighted_at_the_clipped_noise():
-    args = make_agent("sd3", policy_noise=1, num_noise_samples=500).args
-    _, actions, log_p = sample_actions(torch.zeros(2, 1), torch.tensor([[0.0], [0.9]]), args)
+    """With Q = a and β = 0, the target is the mean action under weights 1 / p, where p is σ̄ = 1's density."""
+    agent = make_agent("sd2", 1, 1, policy_noise=1, num_noise_samples=500, beta=0)
+    seen = []
+    del agent.target_actor, agent.target_critic
+    agent.target_actor = lambda states: states
+    agent.target_critic = lambda _, actions: seen.append(actions[..., 0]) or seen[0]
+    value = agent.target_value(torch.tensor([[0.0], [0.9]]))
+    (actions,) = seen
     assert [bound.item() for row in actions for bound in row.aminmax()] == pytest.approx([-0.5, 0.5, 0.4, 1])
-    torch.testing.assert_close(log_p[0], -actions[0, :, 0].square() / 2)
+    weights = (actions[0].square() / 2).exp()
+    torch.testing.assert_close(value[0], (weights * actions[0]).sum() / weights.sum())

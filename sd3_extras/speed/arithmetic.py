@@ -1,0 +1,52 @@
+"""Faster float32 on a CPU: oneDNN's matrix products, no denormal numbers, and memory that stays with the process."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+MATMUL = torch.backends.mkldnn.matmul
+# This setting sends products to oneDNN, which unlike MKL uses AVX-512 on every CPU that has it. It also permits
+# bfloat16, but oneDNN takes that only on CPUs with AMX, and on some of Arm's.
+ONEDNN = "bf16"
+TOLERANCE = 2e-5  # of the largest value: float32 is off by 1e-6, and bfloat16 by 1e-3
+
+
+def keep_freed_memory() -> None:
+    """Once it has freed so large a block, glibc keeps smaller ones instead of taking them from the system each time."""
+    torch.empty(30 << 20, dtype=torch.uint8)
+
+
+def call(precision: str | None, function: Callable, *inputs: Any, **options: Any) -> Any:
+    """Both settings are global, so they hold only for the call, and never for an environment."""
+    previous = MATMUL.fp32_precision
+    MATMUL.fp32_precision = precision or previous
+    torch.set_flush_denormal(True)
+    try:
+        return function(*inputs, **options)
+    finally:
+        torch.set_flush_denormal(False)
+        MATMUL.fp32_precision = previous
+
+
+def is_exact(rows: int, inputs: int, outputs: int) -> bool:
+    """Whether a layer's product and its two backward ones are true float32."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(rows, inputs, generator=generator)
+    weight = torch.randn(outputs, inputs, generator=generator)
+    gradient = torch.randn(rows, outputs, generator=generator)
+    for left, right in [(x, weight.T), (gradient, weight), (gradient.T, x)]:
+        expected = left.double() @ right.double()
+        error = call(ONEDNN, torch.mm, left, right) - expected
+        if error.abs().max() > TOLERANCE * expected.abs().max():
+            return False
+    return True
+
+
+def onednn_is_safe(agent: nn.Module, batch_size: int) -> bool:
+    cpu = torch.cpu.get_capabilities()
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or cpu.get("amx_tile") or not cpu.get("avx512_bf16"):
+        return False
+    shapes = {(layer.in_features, layer.out_features) for layer in agent.modules() if isinstance(layer, nn.Linear)}
+    return torch.backends.mkldnn.is_available() and all(is_exact(batch_size, *shape) for shape in shapes)
