@@ -1,4 +1,4 @@
-"""`bias`, `landscape` and `theory`."""
+"""`bias`, `landscape`, `theory`, and what `evaluate` says of an unfinished run."""
 
 import math
 from pathlib import Path
@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from helpers import SCRIPTS, benchmark, load, train, variant
+from helpers import SCRIPTS, benchmark, load, stopped_at, train, variant
 from sd3_benchmark.analyses import landscape, theory
-from sd3_benchmark.results.tables import read_csv
+from sd3_benchmark.results.display.tables import read_csv
 
 softmax_value = SCRIPTS["sd3"].softmax_value
 
@@ -103,6 +103,16 @@ def test_bias_refuses_an_environment_that_cant_pass_its_time_limit():
         benchmark("bias", "run")
 
 
+def test_evaluate_says_which_step_of_an_unfinished_run_it_plays(capsys):
+    with stopped_at(SCRIPTS["td3"], 150):
+        train("td3", env_id="MoveCar-v0", total_timesteps=300, eval_frequency=20, checkpoint_minutes=0)
+    benchmark("evaluate", "run", "--video")
+    output = capsys.readouterr()
+    assert "Playing the weights of step 100." in output.out  # the first episode's end; eval.csv has reached 140
+    assert "unfinished" in output.err
+    assert Path("run/videos/step100-seed100-episode0.mp4").exists()
+
+
 def test_perturbations_of_a_bowl_a_saddle_a_slope_and_a_plateau():
     def study(loss):
         changes = landscape.perturb(lambda phi: float(loss(phi)), torch.zeros(10, dtype=torch.float64), 0.5, 400)
@@ -171,12 +181,12 @@ def test_theorem_1_by_hand():
 
 
 def test_value_iteration_tends_to_the_exact_optimum():
-    grid = theory.Grid(10, 0.9)
+    grid = theory.FiniteMoveCar(10, 0.9)
     optimal = grid.optimal_values()
     assert optimal[grid.start] == pytest.approx(2 * 0.9**6 / 0.1)  # six steps without reward, then 2 for ever
     assert optimal[95] == pytest.approx(1 + 2 * 0.9**7 / 0.1)  # from 9.5, the first step lands on 8.5
     torch.testing.assert_close(grid.q(optimal).amax(dim=-1), optimal)
-    errors = [list(theory.theorem2(softmax_value, grid, beta, 0.01, 200))[-1]["error"] for beta in (0.1, 1, 10, 1000)]
+    errors = [theory.theorem2(softmax_value, grid, beta, 0.01, 200).errors[-1] for beta in (0.1, 1, 10, 1000)]
     assert errors == sorted(errors, reverse=True) and errors[0] > 10 and errors[-1] < 1e-6
 
 

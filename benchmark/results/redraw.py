@@ -5,17 +5,25 @@ import tempfile
 from pathlib import Path
 
 from sd3_benchmark.analyses import bias, landscape, theory
-from sd3_benchmark.results import curves
-from sd3_benchmark.results.tables import read_csv
+from sd3_benchmark.results.curves import Curves
+from sd3_benchmark.results.display import figures, plots
+from sd3_benchmark.results.display.tables import read_csv
 
 HERE = Path(__file__).parent
+# The paper's smoothing trails by up to 40,000 steps, which would hide most of what a shorter run has learned.
+SHORTEST_BESIDE_THE_PAPER = 100_000
+
+
+def draw_curves(table: Path) -> None:
+    curves = Curves.from_rows(read_csv(table))
+    with_paper = min(one.steps[-1] for one in curves) >= SHORTEST_BESIDE_THE_PAPER
+    plots.save(figures.learning_curves(curves, figures.Look(paper=with_paper)), table.parent, "curves")
+
 
 if __name__ == "__main__":
-    for table in HERE.glob("*/evaluations.csv"):
-        groups = curves.Curves.from_rows(read_csv(table))
-        paper = any(group.steps[-1] in curves.published(group.env, group.algorithm) for group in groups)
-        curves.draw(groups, table.parent, smooth=paper, paper=paper)
-    for table in HERE.glob("*/bias.csv"):
+    for table in HERE.rglob("evaluations.csv"):
+        draw_curves(table)
+    for table in HERE.rglob("bias.csv"):
         bias.draw(read_csv(table), table.parent)
     for table in HERE.rglob("perturbations.csv"):
         landscape.draw(read_csv(table), read_csv(table.with_name("interpolation.csv")), table.parent)

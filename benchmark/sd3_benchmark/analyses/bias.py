@@ -5,6 +5,7 @@ from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -14,11 +15,17 @@ from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.analyses.policy import Policy
-from sd3_benchmark.results import plots, stats, tables
-from sd3_benchmark.results.groups import group_runs, note
-from sd3_benchmark.results.runs import find_runs
-from sd3_benchmark.results.tables import Row
+from sd3_benchmark.console import note
+from sd3_benchmark.results import stats
+from sd3_benchmark.results.display import plots, tables
+from sd3_benchmark.results.display.tables import Row
+from sd3_benchmark.results.groups import group_results
+from sd3_benchmark.results.labels import Name
+from sd3_benchmark.results.runs import Run
+from sd3_benchmark.results.sources.result import Result
+from sd3_benchmark.results.sources.search import search
 
+QUANTITIES = ("estimate", "true_value", "bias")
 NEGLIGIBLE = 1e-3  # a rollout ends when its discount falls below this
 
 
@@ -34,6 +41,23 @@ class Args:
     pool: tuple[str, ...] = ()  # average over runs that differ in these settings, as in `compare`
 
 
+class Member(NamedTuple):
+    run: Run
+    name: Name  # of its group
+
+
+@dataclass
+class Measurements:
+    """One group's, at the steps that all its seeds have."""
+
+    steps: np.ndarray
+    values: dict[str, np.ndarray]  # by quantity, and then [seed, step]
+
+    @property
+    def n(self) -> int:
+        return len(self.values["bias"])
+
+
 def reach(env: gym.Env, seed: int, actions: np.ndarray) -> np.ndarray | None:
     """The state after these actions; None if an environment that isn't repeatable terminates on the way."""
     state, _ = env.reset(seed=seed)
@@ -46,8 +70,11 @@ def reach(env: gym.Env, seed: int, actions: np.ndarray) -> np.ndarray | None:
 
 def true_values(policy: Policy, envs: list[gym.Env], states: np.ndarray) -> np.ndarray:
     """Roll all environments on together, past any time limit. As in Q(s, π(s)), the first action has no noise."""
-    agent, states = policy.agent, states.copy()
-    values, alive, discount = np.zeros(len(envs)), np.ones(len(envs), bool), 1.0
+    agent = policy.agent
+    states = states.copy()
+    values = np.zeros(len(envs))
+    discount = 1.0
+    alive = np.ones(len(envs), bool)
     truncated = np.zeros(len(envs), bool)
     for t in itertools.count():
         if discount < NEGLIGIBLE or not alive.any():
@@ -81,10 +108,12 @@ def measure(policy: Policy, step: int, args: Args) -> Row:
     episodes = {seed: np.array([visit.action for visit in policy.explore(seed)]) for seed in seeds}
     visits = [(seed, t) for seed, actions in episodes.items() for t in range(len(actions))]
     with ExitStack() as stack:
-        envs, states = [], []
+        envs = []
+        states = []
         for seed, t in rng.choice(visits, args.states).tolist():
             env = stack.enter_context(policy.make_env(seed))  # a used one may keep state through a seeded reset
-            if (state := reach(env, seed, episodes[seed][:t])) is not None:
+            state = reach(env, seed, episodes[seed][:t])
+            if state is not None:
                 envs.append(env)
                 states.append(state)
         if not states:
@@ -94,75 +123,102 @@ def measure(policy: Policy, step: int, args: Args) -> Row:
     return {"step": step, "estimate": estimate, "true_value": true_value, "bias": estimate - true_value}
 
 
-def across_seeds(rows: list[Row]) -> dict[tuple[str, str, str], tuple[np.ndarray, np.ndarray]]:
-    """By environment, label and algorithm: the steps that all seeds have, and [seed, step, estimate/true/bias]."""
-    runs: dict = defaultdict(lambda: defaultdict(dict))
+def across_seeds(rows: list[Row]) -> dict[Name, Measurements]:
+    groups: dict[Name, dict[str, dict[int, Row]]] = defaultdict(lambda: defaultdict(dict))
     for row in rows:
-        values = [float(row[name]) for name in ("estimate", "true_value", "bias")]
-        runs[row["env"], row["label"], row["algorithm"]][row["run"]][int(row["step"])] = values
+        name = Name(row["env"], row["label"], row["algorithm"])
+        groups[name][row["run"]][int(row["step"])] = row
     result = {}
-    for names, seeds in runs.items():
-        steps = sorted(set.intersection(*map(set, seeds.values())))
-        result[names] = np.array(steps), np.array([[seed[step] for step in steps] for seed in seeds.values()])
+    for name, runs in groups.items():
+        steps = sorted(set.intersection(*map(set, runs.values())))
+        values = {}
+        for quantity in QUANTITIES:
+            values[quantity] = np.array([[run[step][quantity] for step in steps] for run in runs.values()], float)
+        result[name] = Measurements(np.array(steps), values)
     return result
 
 
 def summary(rows: list[Row]) -> list[Row]:
     result = []
-    for (env, label, _), (steps, values) in across_seeds(rows).items():
-        for step, mean, low, high in zip(steps.tolist(), *stats.mean_interval(values), strict=True):
-            row = {"env": env, "algorithm": label, "step": step, "n": len(values)}
-            for i, name in enumerate(("estimate", "true_value", "bias")):
-                row |= {name: mean[i], f"{name}_ci_low": low[i], f"{name}_ci_high": high[i]}
+    for name, measured in across_seeds(rows).items():
+        for i, step in enumerate(measured.steps.tolist()):
+            row = {"env": name.env, "algorithm": name.label, "step": step, "n": measured.n}
+            for quantity, values in measured.values.items():
+                mean = stats.mean_interval(values[:, i])
+                row |= {quantity: mean.value, f"{quantity}_ci_low": mean.low, f"{quantity}_ci_high": mean.high}
             result.append(row)
     return result
 
 
 def draw(rows: list[Row], out: Path) -> None:
-    series = across_seeds(rows)
-    styles = plots.styles((label, algorithm) for _, label, algorithm in series)
-    envs = list(dict.fromkeys(env for env, _, _ in series))
-    figure, axes = plots.panels(2 * len(envs), columns=2)
-    for (env, label, _), (steps, values) in series.items():
-        left, right = axes[2 * envs.index(env) :][:2]
-        plots.band(left, steps, values[..., 0], **styles[label])
-        plots.band(left, steps, values[..., 1], **styles[label] | {"linestyle": ":"})
-        plots.band(right, steps, values[..., 2], label=f"{label}, n = {len(values)}", **styles[label])
-    for env, left, right in zip(envs, axes[::2], axes[1::2], strict=True):
+    groups = across_seeds(rows)
+    styles = plots.styles({name.label: name.algorithm for name in groups})
+    envs = sorted({name.env for name in groups})
+    figure = plots.panels(2 * len(envs), columns=2)
+    for env, left, right in zip(envs, figure.axes[::2], figure.axes[1::2], strict=True):
+        for name, measured in groups.items():
+            if name.env == env:
+                style = styles[name.label]
+                dotted: plots.Style = style | {"linestyle": ":"}
+                label = f"{name.label}, n = {measured.n}"
+                plots.band(left, measured.steps, measured.values["estimate"], **style)
+                plots.band(left, measured.steps, measured.values["true_value"], **dotted)
+                plots.band(right, measured.steps, measured.values["bias"], label=label, **style)
         left.set(title=plots.text(env), ylabel="Estimate (line) and true value (dots)")
         right.set(title=plots.text(env), ylabel="Bias: estimate − true value")
         right.axhline(0, color="black", linewidth=0.6)
         plots.legend(right)
-    for ax in axes:
+    for ax in figure.axes:
         plots.steps_axis(ax)
     plots.save(figure, out, "bias")
+
+
+def check(run: Run, args: Args) -> None:
+    if not run.snapshots():
+        raise BenchmarkError(f"{run.folder} has no snapshots. Train a new run with --snapshot-frequency.")
+    if run.config["gamma"] == 1:
+        raise BenchmarkError(f"{run.folder} has no discounted return. Train with a --gamma below 1.")
+    if not run.finished:
+        note(f"{run.folder} is unfinished, and isn't averaged with finished runs.")
+    Policy(run, args.script, max(run.snapshots()))  # so that a missing script shows before any long work
+
+
+def members_of(args: Args) -> list[Member]:
+    """The runs to measure, group by group."""
+    found = search(args.folders)
+    for path in found.files + found.event_folders:
+        note(f"Left out {path}: it isn't one of our run folders.")
+    if not found.runs:
+        raise BenchmarkError("No run is left to measure.")
+    runs = {run.folder: run for run in found.runs}
+    results = [Result.of_run(run, run.curve, unfinished=not run.finished) for run in found.runs]
+    members = []
+    for group in group_results(results, args.pool):
+        seeds = [runs[result.path] for result in group.results]
+        for run in seeds:
+            check(run, args)
+            members.append(Member(run, group.name))
+        if not set.intersection(*(set(run.snapshots()) for run in seeds)):
+            advice = "Train with one --snapshot-frequency."
+            raise BenchmarkError(f"The seeds of {group.name.label} share no snapshot. {advice}")
+    return members
 
 
 def main(args: Args) -> None:
     if not args.folders or min(args.states, args.episodes) < 1:
         raise BenchmarkError("Name at least one folder, and keep --states and --episodes at 1 or more.")
     torch.set_num_threads(1)
-    work = []
-    for group in group_runs(find_runs(args.folders), args.pool):
-        for run in group.runs:
-            if not run.snapshots():
-                raise BenchmarkError(f"{run.folder} has no snapshots. Train a new run with --snapshot-frequency.")
-            if run.config["gamma"] == 1:
-                raise BenchmarkError(f"{run.folder} has no discounted return. Train with a --gamma below 1.")
-            if not run.finished:
-                note(f"{run.folder} is unfinished, and isn't averaged with finished runs.")
-            Policy(run, args.script, max(run.snapshots()))  # so that a missing script shows before any long work
-            work.append((run, {"seed": run.seed, "env": group.env, "label": group.label, "algorithm": group.algorithm}))
-        if not set.intersection(*(set(run.snapshots()) for run in group.runs)):
-            raise BenchmarkError(f"The seeds of {group.label} share no snapshot. Train with one --snapshot-frequency.")
+    members = members_of(args)
 
     args.out.mkdir(parents=True, exist_ok=True)
     rows: list[Row] = []
-    with tqdm(total=sum(len(run.snapshots()) for run, _ in work), unit="snapshot", disable=None) as bar:
-        for run, names in work:
+    with tqdm(total=sum(len(member.run.snapshots()) for member in members), unit="snapshot", disable=None) as bar:
+        for run, name in members:
             policy = Policy(run, args.script, max(run.snapshots()))
             for step in run.snapshots():
-                rows.append({"run": str(run.folder)} | measure(policy, step, args) | names)
+                rows.append(
+                    {"run": str(run.folder)} | measure(policy, step, args) | {"seed": run.seed} | name._asdict()
+                )
                 bar.update()
             tables.write_csv(args.out / "bias.csv", rows)
             bar.write(f"{run.folder}: bias {rows[-1]['bias']:+.2f} at step {step}")

@@ -1,7 +1,6 @@
 """`sd3-benchmark landscape`: the actor's loss around and between two runs' policies (the paper's Appendix B.1)."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,14 @@ from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.analyses.policy import Policy
-from sd3_benchmark.results import plots, tables
-from sd3_benchmark.results.groups import NAMES, names_of, note
+from sd3_benchmark.console import note
+from sd3_benchmark.results.display import plots, tables
+from sd3_benchmark.results.display.tables import Row
+from sd3_benchmark.results.labels import NAMES, Setup, env_names
 from sd3_benchmark.results.runs import Run
-from sd3_benchmark.results.tables import Row
 
 Loss = Callable[[Tensor], float]
+COLOURS = ("#0072B2", "#E69F00", "#009E73")
 
 
 @dataclass
@@ -38,6 +39,24 @@ class Args:
     script: tuple[Path, ...] = ()  # the scripts that trained the runs, unless they are ours
 
 
+@dataclass
+class Side:
+    """One of the two runs, in float64, because float32 would round a flat region's changes to noise."""
+
+    name: str
+    symbol: str  # for its actor's parameters
+    actor: nn.Module
+    critic: nn.Module
+    phi: Tensor
+
+    @classmethod
+    def of(cls, policy: Policy, symbol: str) -> "Side":
+        algorithm = Setup(policy.run.config).algorithm
+        actor = first(policy, "actor").double()
+        critic = first(policy, "critic").double()
+        return cls(NAMES.get(algorithm, algorithm), symbol, actor, critic, parameters_to_vector(actor.parameters()))
+
+
 def first(policy: Policy, role: str) -> nn.Module:
     return getattr(policy.agent, role) if hasattr(policy.agent, role) else getattr(policy.agent, f"{role}s")[0]
 
@@ -52,7 +71,8 @@ def actor_loss(actor: nn.Module, critic: nn.Module, states: Tensor) -> Loss:
 
 def perturb(loss: Loss, phi: Tensor, alpha: float, directions: int, title: str = "") -> np.ndarray:
     """L(φ + αd) - L(φ) and L(φ - αd) - L(φ) for random unit directions d, which are the same in every call."""
-    generator, changes = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    changes = []
     for _ in tqdm(range(directions), title, leave=False, disable=None):
         d = torch.randn(len(phi), generator=generator).to(phi.dtype)
         changes.append([loss(phi + sign * alpha / d.norm() * d) for sign in (1, -1)])
@@ -61,8 +81,9 @@ def perturb(loss: Loss, phi: Tensor, alpha: float, directions: int, title: str =
 
 def shares(changes: np.ndarray, flat: float) -> dict[str, float]:
     """A direction descends if the loss falls either way, and otherwise ascends if it rises either way."""
-    kinds = Counter(np.select([changes.min(axis=1) < -flat, changes.max(axis=1) > flat], ["descend", "ascend"], "flat"))
-    return {kind: kinds[kind] / len(changes) for kind in ("descend", "ascend", "flat")}
+    descends = changes.min(axis=1) < -flat
+    ascends = ~descends & (changes.max(axis=1) > flat)
+    return {"descend": descends.mean(), "ascend": ascends.mean(), "flat": (~descends & ~ascends).mean()}
 
 
 def visited_states(policies: list[Policy], count: int) -> Tensor:
@@ -75,31 +96,33 @@ def visited_states(policies: list[Policy], count: int) -> Tensor:
 
 
 def check_pair(baseline: Policy, softmax: Policy, step: int | None) -> None:
-    a, b = baseline.run, softmax.run
-    if (envs := [names_of(run, ())[0] for run in (a, b)])[0] != envs[1]:
+    runs = [baseline.run, softmax.run]
+    envs = env_names([Setup(run.config) for run in runs])
+    if envs[0] != envs[1]:
         raise BenchmarkError(f"The runs don't share an environment: {' and '.join(envs)}. Train with one --env-id.")
     if str(first(baseline, "actor")) != str(first(softmax, "actor")):
-        raise BenchmarkError(
-            "The actors don't share an architecture. Train one kind of actor, with one --hidden-sizes."
-        )
-    if step is None and not (a.finished and b.finished and a.last_step == b.last_step):
-        progress = " and ".join(f"{run.last_step} of {run.total_timesteps}" for run in (a, b))
+        advice = "Train one kind of actor, with one --hidden-sizes."
+        raise BenchmarkError(f"The actors don't share an architecture. {advice}")
+    alike = all(run.finished for run in runs) and baseline.run.total_timesteps == softmax.run.total_timesteps
+    if step is None and not alike:
+        progress = " and ".join(f"{run.last_step} of {run.total_timesteps}" for run in runs)
         note(f"The runs are unfinished or differ in length: they are at step {progress}. See --step.")
-    if a.seed != b.seed:
-        note(f"The runs don't share a seed ({a.seed} and {b.seed}), so their actors had different starts. See --seed.")
+    if baseline.run.seed != softmax.run.seed:
+        seeds = f"{baseline.run.seed} and {softmax.run.seed}"
+        note(f"The runs don't share a seed ({seeds}), so their actors had different starts. See --seed.")
 
 
 def draw(clouds: list[Row], line: list[Row], out: Path) -> None:
-    figure, (scatter, path) = plots.panels(2)
-    labels = list(dict.fromkeys(row["cloud"] for row in clouds))
-    for label, marker, colour in zip(labels, "^os", ("#0072B2", "#E69F00", "#009E73"), strict=True):
+    figure = plots.panels(2)
+    scatter, path = figure.axes
+    for label, marker, colour in zip(dict.fromkeys(row["cloud"] for row in clouds), "^os", COLOURS, strict=True):
         points = np.array([[row["plus"], row["minus"]] for row in clouds if row["cloud"] == label], float)
         scatter.plot(*points.T, marker, color=colour, markersize=3.5, alpha=0.55, label=label)
     scatter.axhline(0, color="black", linewidth=0.6)
     scatter.axvline(0, color="black", linewidth=0.6)
     scatter.set(xlabel="L(φ + αd) − L(φ)", ylabel="L(φ − αd) − L(φ)", title="Random perturbations")
     scatter.locator_params(nbins=5)
-    for label, colour in zip(dict.fromkeys(row["loss"] for row in line), ("#0072B2", "#E69F00"), strict=True):
+    for label, colour in zip(dict.fromkeys(row["loss"] for row in line), COLOURS, strict=False):
         points = np.array([[row["t"], row["value"]] for row in line if row["loss"] == label], float)
         path.plot(*points.T, color=colour, label=label)
     path.set(xlabel="t", ylabel="L((1 − t) φ₀ + t φ₁)", title="From the baseline's actor to the softmax run's")
@@ -108,33 +131,42 @@ def draw(clouds: list[Row], line: list[Row], out: Path) -> None:
     plots.save(figure, out, "landscape")
 
 
+def interpolate(baseline: Side, softmax: Side, states: Tensor) -> list[Row]:
+    rows = []
+    for side in (baseline, softmax):
+        loss = actor_loss(side.actor, side.critic, states)
+        for t in np.linspace(0, 1, 51).tolist():
+            rows.append({"loss": f"{side.name} loss", "t": t, "value": loss(baseline.phi.lerp(softmax.phi, t))})
+    return rows
+
+
 def main(args: Args) -> None:
     if not (0 < args.alpha < math.inf and 0 <= args.flat < math.inf and args.directions > 0 and args.states > 1):
         raise BenchmarkError("--alpha and --directions must be above 0, --flat 0 or more, and --states 2 or more.")
     torch.set_num_threads(1)
     policies = [Policy(Run(folder), args.script, args.step) for folder in (args.baseline_run, args.softmax_run)]
     check_pair(policies[0], policies[1], args.step)
-    states = visited_states(policies, args.states).double()  # float32 would round a flat region's changes to noise
-    actors, critics = ([first(policy, role).double() for policy in policies] for role in ("actor", "critic"))
-    phi = [parameters_to_vector(actor.parameters()) for actor in actors]
-    names = [NAMES.get(algorithm, algorithm) for _, algorithm, _ in (names_of(p.run, ()) for p in policies)]
-    if names[0] == names[1]:
-        names = [f"{names[0]} (first)", f"{names[1]} (second)"]
+    states = visited_states(policies, args.states).double()
+    baseline = Side.of(policies[0], "φ₀")
+    softmax = Side.of(policies[1], "φ₁")
+    if baseline.name == softmax.name:
+        baseline.name += " (first)"
+        softmax.name += " (second)"
 
     args.out.mkdir(parents=True, exist_ok=True)
-    clouds, summary = [], []
-    for whose, at in ((0, 0), (1, 1), (1, 0)):
-        label = f"{names[whose]} loss at φ{'₀₁'[at]}"
-        changes = perturb(actor_loss(actors[at], critics[whose], states), phi[at], args.alpha, args.directions, label)
+    clouds = []
+    directions = []
+    for judge, centre in ((baseline, baseline), (softmax, softmax), (softmax, baseline)):
+        label = f"{judge.name} loss at {centre.symbol}"
+        loss = actor_loss(centre.actor, judge.critic, states)
+        changes = perturb(loss, centre.phi, args.alpha, args.directions, label)
         clouds += [{"cloud": label, "plus": plus, "minus": minus} for plus, minus in changes.tolist()]
-        summary.append({"cloud": label} | shares(changes, args.flat))
-        print(f"{label}: " + ", ".join(f"{summary[-1][kind]:.1%} {kind}" for kind in ("descend", "ascend", "flat")))
-    line = [
-        {"loss": f"{name} loss", "t": t, "value": actor_loss(actor, critic, states)(phi[0].lerp(phi[1], t))}
-        for name, actor, critic in zip(names, actors, critics, strict=True)
-        for t in np.linspace(0, 1, 51).tolist()
-    ]
-    for name, rows in {"perturbations": clouds, "interpolation": line, "directions": summary}.items():
-        tables.write_csv(args.out / f"{name}.csv", rows)
+        by_kind = shares(changes, args.flat)
+        directions.append({"cloud": label} | by_kind)
+        print(f"{label}: {', '.join(f'{share:.1%} {kind}' for kind, share in by_kind.items())}")
+    line = interpolate(baseline, softmax, states)
+    tables.write_csv(args.out / "perturbations.csv", clouds)
+    tables.write_csv(args.out / "interpolation.csv", line)
+    tables.write_csv(args.out / "directions.csv", directions)
     draw(clouds, line, args.out)
     print(f"Wrote the tables and the plot to {args.out}.")

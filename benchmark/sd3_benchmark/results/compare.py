@@ -1,143 +1,128 @@
-"""`sd3-benchmark compare`: tables and learning curves from run folders."""
+"""`sd3-benchmark compare`: tables and learning curves from run folders and other code's results."""
 
-import itertools
-import math
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from tyro.conf import Positional
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.results import stats, tables
-from sd3_benchmark.results.curves import Curves, draw
-from sd3_benchmark.results.groups import group_runs, note
-from sd3_benchmark.results.runs import Run, find_runs
-from sd3_benchmark.results.tables import Row
+from sd3_benchmark.results import summary
+from sd3_benchmark.results.curves import Curves, by_env, labels_of, relabelled
+from sd3_benchmark.results.display import figures, layouts, output, plots, tables
+from sd3_benchmark.results.display.tables import Row, Table
+from sd3_benchmark.results.groups import group_results
+from sd3_benchmark.results.sources.collect import collect
+from sd3_benchmark.results.sources.result import EVALUATION, TRAINING
+from sd3_benchmark.results.sources.search import search
+from sd3_benchmark.results.stats import Band
+
+MEASURES = {EVALUATION: "Evaluation return", TRAINING: "Training return"}
 
 
 @dataclass
 class Args:
-    """Print the final returns with 95% intervals across seeds, and write the tables and the learning curves."""
+    """Print the final returns across seeds, and write the tables and the figures."""
 
-    folders: Positional[tuple[Path, ...]]  # run folders, or folders that hold them at any depth
-    out: Path = Path("figures")  # the folder for the tables and plots
-    last: int = 1  # a run's final return is the mean of this many evaluations
+    folders: Positional[tuple[Path, ...]]  # run folders (ours or CleanRL's), folders that hold them, and CSV files
+    out: Path = Path("figures")  # the folder for the tables and figures
+    metric: str = EVALUATION  # the TensorBoard scalar or CSV column to compare
+    lower_is_better: bool = False  # for a --metric such as a loss or a cost
+    last: int = 1  # a run's final value is the mean of this many evaluations
     at_step: int | None = None  # compare all runs, finished or not, as they were at this step
-    solved: float | None = None  # also give the share of seeds whose final return is at least this
+    solved: float | None = None  # also give the share of seeds whose final value reaches this
     pool: tuple[str, ...] = ()  # average over runs that differ in these settings, in env_version or in script
+    labels: tuple[str, ...] = ()  # the labels to put first, in order; OLD=NEW also renames one
+    band: Band = "ci"  # the spread in figures and tables: 95% interval, standard error or standard deviation
     x_axis: Literal["steps", "time"] = "steps"  # what the curves run along
-    smooth: bool = False  # smooth the curves as the paper does, over 50,000 steps
-    paper: bool = False  # mark the paper's published returns, and smooth the curves to match
+    smooth: bool = False  # smooth the curves, over a twentieth of their length
+    smooth_width: int | Literal["paper"] | None = None  # smooth over this many steps, or exactly as the paper does
+    paper: bool = False  # add the paper's curves and returns, and smooth ours to match
+    size: tuple[float, float] | None = None  # the figure's width and height in inches
+    columns: int = 4  # panels in a row
+    legend: figures.Legend = "below"  # where the shared legend goes
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.lower_is_better else 1
+
+    @property
+    def measure(self) -> str:
+        return MEASURES.get(self.metric, self.metric)
 
 
-def usable(runs: list[Run], at_step: int | None) -> list[Run]:
-    kept = []
-    for run in runs:
-        if run.finished if at_step is None else at_step in run.curve[0]:
-            kept.append(run)
-        elif at_step is None:
-            note(f"Left out {run.folder}: unfinished, at step {run.last_step} of {run.total_timesteps}.")
-        else:
-            note(f"Left out {run.folder}: it has no evaluation at step {at_step}.")
-    if not kept:
-        raise BenchmarkError("No run is left to compare. Finish them, or choose an --at-step that they have reached.")
-    return kept
+def check(args: Args) -> None:
+    if not args.folders:
+        raise BenchmarkError("Name at least one folder or CSV file.")
+    if min(args.last, args.columns) < 1 or (isinstance(args.smooth_width, int) and args.smooth_width < 1):
+        raise BenchmarkError("--last, --columns and --smooth-width must be 1 or more.")
+    if args.at_step is not None and args.at_step < 0:
+        raise BenchmarkError("--at-step must be 0 or more.")
+    if args.size and not all(1 <= inches <= 50 for inches in args.size):
+        raise BenchmarkError("--size takes a width and a height in inches, each from 1 to 50.")
+    if args.paper and (args.x_axis == "time" or args.metric != EVALUATION):
+        raise BenchmarkError("The paper gives evaluation returns by step. Drop --paper, or --x-axis and --metric.")
 
 
-def final_returns(curves: Curves, last: int) -> np.ndarray:
-    if last > len(curves.steps):
-        raise BenchmarkError(f"{curves.label} on {curves.env} has {len(curves.steps)} evaluations. Lower --last.")
-    return curves.returns[:, -last:].mean(axis=1)
+def numbers_of(curves: list[Curves], args: Args) -> dict[str, list[Row]]:
+    """The rows of each CSV file, by its name."""
+    scores = summary.normalised_scores(curves, args.last, args.sign)
+    return {
+        "summary": summary.finals(curves, args.last, args.solved, args.sign),
+        "paper": summary.beside_the_paper(curves) if args.paper else [],
+        "iqm": summary.interquartile_means(scores),
+        "improvement": summary.improvements(scores),
+        "evaluations": [row for one in curves for row in one.rows()],
+    }
 
 
-def with_interval(name: str, estimate: tuple) -> Row:
-    return dict(zip((name, "ci_low", "ci_high"), map(float, estimate), strict=True))
+def tables_of(numbers: dict[str, list[Row]], labels: list[str], args: Args) -> dict[str, Table]:
+    measure = f"{args.measure} at the end" if args.last == 1 else f"{args.measure} over the last {args.last} points"
+    printed = {"summary": layouts.finals(numbers["summary"], labels, measure, args.band, args.sign)}
+    if args.solved is not None:
+        printed["solved"] = layouts.solved(numbers["summary"], labels, args.solved)
+    if numbers["paper"]:
+        printed["paper"] = layouts.beside_the_paper(numbers["paper"], args.band)
+    if numbers["iqm"]:
+        printed["iqm"] = layouts.interquartile_means(numbers["iqm"])
+        printed["improvement"] = layouts.improvements(numbers["improvement"])
+    return printed
 
 
-def summary(curves: list[Curves], last: int, solved: float | None = None) -> list[Row]:
-    rows = []
-    for c in curves:
-        finals = final_returns(c, last)
-        row = {"env": c.env, "algorithm": c.label, "step": int(c.steps[-1]), "n": len(finals)}
-        spread = float(finals.std(ddof=1)) if len(finals) > 1 else math.nan
-        rows.append(row | with_interval("mean", stats.mean_interval(finals)) | {"sd": spread})
-        if solved is not None:
-            rows[-1]["solved_percent"] = 100 * float(np.mean(finals >= solved))
-    return rows
-
-
-def normalised_scores(curves: list[Curves], last: int) -> dict[str, list[np.ndarray]]:
-    """By label and then environment, the final returns scaled so that the worst run there is 0 and the best is 1."""
-    envs = {env: {c.label: c for c in here} for env, here in itertools.groupby(curves, lambda c: c.env)}
-
-    def covering(labels: list[str]) -> list[str]:
-        return [env for env, here in envs.items() if here.keys() >= set(labels)]
-
-    labels = max(map(list, envs.values()), key=lambda labels: (len(labels) - 1) * len(covering(labels)))
-    if len(labels) < 2:
-        return {}
-    if others := [label for label in dict.fromkeys(c.label for c in curves) if label not in labels]:
-        note(f"The aggregates leave out {'; '.join(others)}, which some environments lack.")
-    scores: dict[str, list[np.ndarray]] = {}
-    for env, here in envs.items():
-        if missing := [label for label in labels if label not in here]:
-            note(f"The aggregates leave out {env}, which lacks {'; '.join(missing)}.")
-        elif len({here[label].steps[-1] for label in labels}) > 1:
-            note(f"The aggregates leave out {env}, whose runs differ in length. Use --at-step.")
-        else:
-            finals = {label: final_returns(here[label], last) for label in labels}
-            worst, best = min(map(np.min, finals.values())), max(map(np.max, finals.values()))
-            for label, values in finals.items():
-                scaled = (values - worst) / (best - worst) if best > worst else np.full_like(values, 0.5)
-                scores.setdefault(label, []).append(scaled)
-    return scores
-
-
-def aggregates(scores: dict[str, list[np.ndarray]]) -> dict[str, list[Row]]:
-    iqm = [
-        {"algorithm": label, "environments": len(x), "n": sum(map(len, x))}
-        | with_interval("iqm", stats.interquartile_mean(x))
-        for label, x in scores.items()
-    ]
-    improvement = [
-        {"algorithm": x, "over": y}
-        | with_interval("probability", stats.probability_of_improvement(scores[x], scores[y]))
-        for y, x in itertools.combinations(scores, 2)
-    ]
-    return {"iqm": iqm, "improvement": improvement}
-
-
-def readable(row: Row, digits: int) -> Row:
-    def number(value: float) -> str:
-        return "" if math.isnan(value) else f"{value:.{digits}f}"
-
-    result = {key: number(value) if isinstance(value, float) else value for key, value in row.items()}
-    low, high = result.pop("ci_low"), result.pop("ci_high")
-    return result | {"95% interval": low and f"{low} to {high}"}
+def figures_of(curves: list[Curves], numbers: dict[str, list[Row]], args: Args) -> dict[str, bytes]:
+    smoothing: figures.Smoothing = args.smooth_width
+    if args.smooth and not args.paper and smoothing is None:
+        smoothing = "fitting"
+    look = figures.Look(args.measure, args.band, smoothing, args.paper, args.size, args.columns, args.legend)
+    styles = figures.styles_of(curves)
+    files = plots.render(figures.learning_curves(curves, look, styles), "curves")
+    envs = by_env(curves)
+    if len(envs) > 1:
+        for number, env in enumerate(envs, 1):
+            name = re.sub(r"[^\w.-]+", "_", f"curves-{number}-{env[:60]}")
+            files |= plots.render(figures.learning_curves(envs[env], replace(look, size=None), styles), name)
+    if numbers["iqm"]:
+        width = args.size[0] if args.size else None
+        files |= plots.render(figures.aggregates(numbers["iqm"], numbers["improvement"], styles, width), "aggregates")
+    return files
 
 
 def main(args: Args) -> None:
-    if not args.folders or args.last < 1:
-        raise BenchmarkError("Name at least one folder, and keep --last at 1 or more.")
-    if args.paper and args.x_axis == "time":
-        raise BenchmarkError("The paper gives no wall times. Drop --paper or --x-axis time.")
-    groups = group_runs(usable(find_runs(args.folders), args.at_step), args.pool, args.at_step)
-    curves = [Curves.of(group, args.at_step, args.x_axis == "time") for group in groups]
-    results = {"summary": summary(curves, args.last, args.solved)} | aggregates(normalised_scores(curves, args.last))
+    check(args)
+    found = search(args.folders)
+    results = collect(found, args.metric, args.at_step)
+    groups = group_results(results, args.pool, any_length=args.at_step is not None)
+    curves = relabelled([Curves.of(group, timed=args.x_axis == "time") for group in groups], args.labels)
 
-    args.out.mkdir(parents=True, exist_ok=True)
-    shown = []
-    for name, rows in results.items():
-        if rows:
-            tables.write_csv(args.out / f"{name}.csv", rows)
-            shown.append([readable(row, 1 if name == "summary" else 2) for row in rows])
-        else:
-            (args.out / f"{name}.csv").unlink(missing_ok=True)  # an earlier comparison's would pass for this one's
-    tables.write_csv(args.out / "evaluations.csv", [row for c in curves for row in c.rows()])
-    (args.out / "summary.md").write_text(text := "\n".join(map(tables.markdown, shown)), encoding="utf-8")
-    (args.out / "summary.tex").write_text("\n".join(map(tables.latex, shown)), encoding="utf-8")
-    print(text)
-    draw(curves, args.out, args.smooth or args.paper, args.paper)
-    print(f"Wrote the tables and plots to {args.out}.")
+    numbers = numbers_of(curves, args)
+    printed = tables_of(numbers, labels_of(curves), args)
+    markdown = "\n".join(table.markdown() for table in printed.values())
+    print(markdown)
+
+    files = {f"{name}.csv": tables.as_csv(rows) for name, rows in numbers.items() if rows}
+    files |= {f"{name}.tex": table.latex().encode() for name, table in printed.items()}
+    files["summary.md"] = markdown.encode()
+    files |= figures_of(curves, numbers, args)
+    output.write_all(args.out, files, found.files)
+    print(f"Wrote the tables and figures to {args.out}.")

@@ -1,19 +1,20 @@
-"""Learning curves: a group's evaluations as arrays, as table rows, and as plots."""
+"""Learning curves: a group's measurements as one array, as table rows, and smoothed."""
 
-import csv
-import itertools
-import re
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
-from sd3_benchmark.results import plots
-from sd3_benchmark.results.groups import NAMES, Group, note
-from sd3_benchmark.results.tables import Row
+from sd3_benchmark import BenchmarkError
+from sd3_benchmark.console import note
+from sd3_benchmark.results.display.tables import Row
+from sd3_benchmark.results.groups import Group
+from sd3_benchmark.results.labels import Name
+from sd3_benchmark.results.sources.result import Result
+
+SMOOTHING_SHARE = 20  # by default, smoothing spans one part in so many of a run
 
 
 @dataclass
@@ -23,81 +24,95 @@ class Curves:
     algorithm: str
     seeds: list[int]
     steps: np.ndarray
-    returns: np.ndarray  # [seed, step]
+    values: np.ndarray  # [seed, step]
     hours: np.ndarray | None = None  # at each step, the mean over seeds
 
     @classmethod
-    def of(cls, group: Group, until: int | None, timed: bool) -> "Curves":
-        """At the steps where all of the group's runs were evaluated."""
-        steps = reduce(np.intersect1d, (run.curve[0] for run in group.runs))
-        steps = steps if until is None else steps[steps <= until]
-        if until is None and any(run.last_step > steps[-1] for run in group.runs):
-            note(f"{group.label} on {group.env} is cut to step {steps[-1]}, the last evaluation that its runs share.")
-        shared = [(run, np.searchsorted(run.curve[0], steps)) for run in group.runs]
-        returns = np.array([run.curve[1][index] for run, index in shared])
-        hours = np.mean([run.seconds[index] for run, index in shared], axis=0) / 3600 if timed else None
-        return cls(group.env, group.label, group.algorithm, [run.seed for run in group.runs], steps, returns, hours)
+    def of(cls, group: Group, timed: bool = False) -> "Curves":
+        """At the steps where all of the group's runs were measured."""
+        name = group.name
+        series = [result.series for result in group.results]
+        steps = reduce(np.intersect1d, [one.steps for one in series])
+        if not len(steps):
+            raise BenchmarkError(f"The seeds of {name.label} on {name.env} share no step. Don't pool them.")
+        if any(one.steps[-1] > steps[-1] for one in series):
+            note(f"{name.label} on {name.env} is cut to step {steps[-1]}, the last evaluation that its runs share.")
+        elif any(np.sum(one.steps >= steps[0]) > len(steps) for one in series):
+            note(f"{name.label} on {name.env} keeps only the {len(steps)} steps that all its runs have.")
+        values = np.array([one.values[np.searchsorted(one.steps, steps)] for one in series])
+        hours = np.mean([hours_at(result, steps) for result in group.results], axis=0) if timed else None
+        return cls(
+            name.env, name.label, name.algorithm, [result.seed for result in group.results], steps, values, hours
+        )
 
     def rows(self) -> list[Row]:
         names = {"env": self.env, "label": self.label, "algorithm": self.algorithm}
+        steps = " ".join(map(str, self.steps.tolist()))
         return [
-            names
-            | {"seed": seed, "steps": " ".join(map(str, self.steps)), "returns": " ".join(map("{:.6g}".format, row))}
-            for seed, row in zip(self.seeds, self.returns.tolist(), strict=True)
+            names | {"seed": seed, "steps": steps, "returns": " ".join(map("{:.6g}".format, values))}
+            for seed, values in zip(self.seeds, self.values.tolist(), strict=True)
         ]
 
     @classmethod
     def from_rows(cls, rows: list[Row]) -> list["Curves"]:
-        result = []
-        for names, grouped in itertools.groupby(rows, lambda row: (row["env"], row["label"], row["algorithm"])):
-            runs = list(grouped)
-            steps, returns = (
-                np.array(runs[0]["steps"].split(), int),
-                np.array([r["returns"].split() for r in runs], float),
-            )
-            result.append(cls(*names, [int(run["seed"]) for run in runs], steps, returns))
-        return result
+        runs_by_name = defaultdict(list)
+        for row in rows:
+            runs_by_name[Name(row["env"], row["label"], row["algorithm"])].append(row)
+        curves = []
+        for name, runs in runs_by_name.items():
+            seeds = [int(run["seed"]) for run in runs]
+            steps = np.array(runs[0]["steps"].split(), int)
+            values = np.array([run["returns"].split() for run in runs], float)
+            curves.append(cls(name.env, name.label, name.algorithm, seeds, steps, values))
+        return curves
 
-    def smoothed(self) -> np.ndarray:
-        """As in the paper: at step t, the mean of the evaluations from t - 40,000 to t + 5,000."""
-        offsets = self.steps[:, None] - self.steps
-        window = (offsets >= -40_000) & (offsets <= 5_000)
-        return self.returns @ (window / window.sum(axis=0))
+    def averaged(self, before: np.ndarray | int, after: np.ndarray | int) -> "Curves":
+        """At each step t, the mean of the values from t - before to t + after."""
+        first = np.searchsorted(self.steps, self.steps - before)
+        beyond = np.searchsorted(self.steps, self.steps + after, side="right")
+        sums = np.pad(self.values.cumsum(axis=1), [(0, 0), (1, 0)])
+        return replace(self, values=(sums[:, beyond] - sums[:, first]) / (beyond - first))
 
-
-def published(env: str, algorithm: str) -> dict[int, float]:
-    """The paper's mean return by step, where it has one."""
-    lines = Path(__file__).with_name("paper_returns.csv").read_text().splitlines()
-    for row in csv.DictReader(line for line in lines if not line.startswith("#")):
-        if (row.pop("env"), row.pop("algorithm")) == (re.sub(r"-v\d+$", "", env), algorithm):
-            return {int(step): float(value) for step, value in row.items()}
-    return {}
-
-
-def draw_env(ax: Axes, curves: list[Curves], styles: dict[str, dict[str, Any]], smooth: bool, paper: bool) -> None:
-    for c in curves:
-        x, returns = c.steps if c.hours is None else c.hours, c.smoothed() if smooth else c.returns
-        plots.band(ax, x, returns, label=f"{c.label}, n = {len(c.seeds)}", **styles[c.label])
-    end = max(c.steps[-1] for c in curves)
-    for algorithm in dict.fromkeys(c.algorithm for c in curves if paper):
-        if points := [point for point in published(curves[0].env, algorithm).items() if point[0] <= max(end, 100_000)]:
-            label = f"{NAMES[algorithm]}, paper (-v2)"
-            ax.plot(*np.transpose(points), "D", color=plots.COLOURS[algorithm], markerfacecolor="none", label=label)
-    ax.set(title=plots.text(curves[0].env), ylabel="Evaluation return" + (", smoothed" if smooth else ""))
-    if curves[0].hours is None:
-        plots.steps_axis(ax)
-    else:
-        ax.set_xlabel("Wall time (hours)")
-    plots.legend(ax)
+    def smoothed(self, width: int) -> "Curves":
+        """The window is centred, and narrows towards both ends, so the curve neither lags nor ends elsewhere."""
+        to_nearer_end = np.minimum(self.steps - self.steps[0], self.steps[-1] - self.steps)
+        reach = np.minimum(width // 2, to_nearer_end)
+        return self.averaged(reach, reach)
 
 
-def draw(curves: list[Curves], out: Path, smooth: bool, paper: bool) -> None:
-    """One figure with every environment, and one for each if there are several."""
-    styles = plots.styles((c.label, c.algorithm) for c in curves)
-    envs = list(dict.fromkeys(c.env for c in curves))
-    singles = [(f"curves-{i + 1}-{env[:60]}", [env]) for i, env in enumerate(envs) if len(envs) > 1]
-    for name, shown in [("curves", envs), *singles]:
-        figure, axes = plots.panels(len(shown))
-        for ax, env in zip(axes, shown, strict=True):
-            draw_env(ax, [c for c in curves if c.env == env], styles, smooth, paper)
-        plots.save(figure, out, name)
+def hours_at(result: Result, steps: np.ndarray) -> np.ndarray:
+    if result.clock is None:
+        raise BenchmarkError(f"{result.path} has no wall times. Drop --x-axis time, or leave the file out.")
+    clock = result.clock()
+    return np.interp(steps, clock.steps, clock.values) / 3600
+
+
+def fitting_width(curves: Sequence[Curves]) -> int:
+    """One smoothing width for a panel. It takes in at least each neighbouring point of the densest curve."""
+    length = max(one.steps[-1] for one in curves)
+    spacing = min(np.diff(one.steps).max(initial=0) or length for one in curves)
+    return int(max(length // SMOOTHING_SHARE, 2 * spacing))
+
+
+def by_env(curves: Sequence[Curves]) -> dict[str, list[Curves]]:
+    return {env: [one for one in curves if one.env == env] for env in sorted({one.env for one in curves})}
+
+
+def labels_of(curves: Sequence[Curves]) -> list[str]:
+    return list(dict.fromkeys(one.label for one in curves))
+
+
+def relabelled(curves: list[Curves], requests: Sequence[str]) -> list[Curves]:
+    """Put the labels that are requested, as `OLD` or `OLD=NEW`, first and in that order."""
+    labels = labels_of(curves)
+    chosen = {}
+    for request in requests:
+        matches = [label for label in labels if f"{request}=".casefold().startswith(f"{label}=".casefold())]
+        if not matches:
+            raise BenchmarkError(f"--labels: {request} starts with none of the labels, which are {'; '.join(labels)}.")
+        label = max(matches, key=lambda match: (len(match), request.startswith(match)))
+        chosen[label] = request[len(label) + 1 :] or label
+    chosen |= {label: label for label in labels if label not in chosen}
+    if len(set(chosen.values())) < len(chosen):
+        raise BenchmarkError("--labels gives two curves one name. To average them, use --pool.")
+    return [replace(one, label=new) for old, new in chosen.items() for one in curves if one.label == old]

@@ -1,90 +1,129 @@
 """The one reader of run folders (docs/run-folder.md). It reads data, and never executes anything."""
 
 import json
-from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sd3_benchmark import BenchmarkError
-from sd3_benchmark.scripts import digest
+from sd3_extras import folder as files
 
-FORMAT_VERSION = 1
+REQUIRED = {"algorithm": str, "env_id": str, "seed": int, "total_timesteps": int}
+
+
+class Series(NamedTuple):
+    """One run's measurements, at rising steps."""
+
+    steps: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of_means(cls, steps: np.ndarray, values: np.ndarray) -> "Series":
+        """The mean of the values at each step."""
+        distinct, index, counts = np.unique(steps, return_inverse=True, return_counts=True)
+        return cls(distinct.astype(int), np.bincount(index, values) / counts)
+
+    def where(self, mask: np.ndarray) -> "Series":
+        return Series(self.steps[mask], self.values[mask])
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise BenchmarkError(f"{folder} is not a run folder: it has no config.json.")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise BenchmarkError(f"{path} is damaged: {error}") from error
+    if not isinstance(config, dict) or "format_version" not in config:
+        raise BenchmarkError(f"{folder} is not a run folder: its config.json isn't from a script.")
+    if config["format_version"] != files.FORMAT_VERSION:
+        raise BenchmarkError(f"{folder} has format version {config['format_version']}. Upgrade sd3-rl to read it.")
+    for key, kind in REQUIRED.items():
+        if not isinstance(config.get(key), kind):
+            raise BenchmarkError(f"{path} is damaged: {key} is {config.get(key)!r}.")
+    return config
 
 
 class Run:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-            version = self.config["format_version"]
-            self.algorithm: str = self.config["algorithm"]
-            self.env_id: str = self.config["env_id"]
-            self.seed: int = self.config["seed"]
-            self.total_timesteps: int = self.config["total_timesteps"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise BenchmarkError(f"{folder} is not a run folder: it has no config.json from a script.") from error
-        if version != FORMAT_VERSION:
-            raise BenchmarkError(f"{folder} has format version {version}. Upgrade sd3-rl to read it.")
+        self.config = read_config(folder)
+        self.algorithm: str = self.config["algorithm"]
+        self.env_id: str = self.config["env_id"]
+        self.seed: int = self.config["seed"]
+        self.total_timesteps: int = self.config["total_timesteps"]
 
-    def table(self, name: str, columns: int) -> np.ndarray:
-        path = self.folder / name
+    def damaged(self, name: str, how: object) -> BenchmarkError:
+        way_out = "Restore the file, resume the run, or leave the folder out."
+        return BenchmarkError(f"{self.folder / name} is damaged: {str(how).rstrip('.')}. {way_out}")
+
+    def numbers(self, name: str, columns: list[str]) -> np.ndarray:
+        """The first columns of a table, as [column, row]."""
+        text = files.read_table(self.folder, name)
+        header, *lines = text.splitlines() or [""]
+        if header.split(",")[: len(columns)] != columns:
+            raise self.damaged(name, f"it doesn't start with {','.join(columns)}")
+        if not text.endswith("\n"):
+            raise self.damaged(name, "its last line is cut short")
+        if not any(lines):
+            return np.empty((len(columns), 0))
         try:
-            lines = path.read_text().splitlines()[1:] if path.exists() else []
-            return (
-                np.loadtxt(lines, delimiter=",", usecols=range(columns), ndmin=2) if lines else np.empty((0, columns))
-            )
+            rows = np.loadtxt(lines, delimiter=",", comments=None, usecols=range(len(columns)), ndmin=2)
         except ValueError as error:
-            raise BenchmarkError(f"{path} is damaged: {error}") from error
+            raise self.damaged(name, error) from error
+        if not np.isfinite(rows).all():
+            raise self.damaged(name, "it has NaN or infinity")
+        return rows.T
 
     @cached_property
-    def curve(self) -> tuple[np.ndarray, np.ndarray]:
-        """The step of each evaluation, and its mean return."""
-        rows = self.table("eval.csv", 3)
-        steps, index, counts = np.unique(rows[:, 0].astype(int), return_inverse=True, return_counts=True)
-        return steps, np.bincount(index, rows[:, 2]) / counts
+    def curve(self) -> Series:
+        """The mean return of each evaluation."""
+        steps, episodes, returns = self.numbers("eval.csv", ["step", "episode", "return"])
+        order = np.lexsort([episodes, steps])
+        if np.any((np.diff(steps[order]) == 0) & (np.diff(episodes[order]) == 0)):
+            raise self.damaged("eval.csv", "it has an episode twice")
+        distinct, counts = np.unique(steps, return_counts=True)
+        partial = distinct[counts < counts[:1]]
+        if len(partial):
+            raise self.damaged("eval.csv", f"the evaluation at step {partial[0]:.0f} lacks episodes")
+        return Series.of_means(steps, returns)
+
+    def evaluations(self, end: int) -> Series:
+        """Those that a run straight to `end` makes. One that was extended has another at each of its earlier ends."""
+        curve = self.curve.where(self.curve.steps <= end)
+        frequency = self.config.get("eval_frequency") or 1
+        on_grid = curve.steps % frequency == 0
+        if on_grid.sum() <= curve.steps.max(initial=0) // frequency:
+            return curve  # a copy with a schedule of its own
+        return curve.where(on_grid | (curve.steps == end))
 
     @cached_property
     def seconds(self) -> np.ndarray:
         """The training time at each evaluation."""
-        timing = dict(self.table("timing.csv", 2))
-        if any(step not in timing for step in self.curve[0]):
-            raise BenchmarkError(f"{self.folder} lacks the times of its evaluations in timing.csv.")
-        return np.array([timing[step] for step in self.curve[0]])
+        steps, seconds = self.numbers("timing.csv", ["step", "seconds"])
+        times = Series.of_means(steps, seconds)
+        if not np.isin(self.curve.steps, times.steps).all():
+            raise self.damaged("timing.csv", "it lacks the times of some evaluations")
+        return times.values[np.searchsorted(times.steps, self.curve.steps)]
+
+    def clock(self) -> Series:
+        return Series(self.curve.steps, self.seconds)
 
     @property
     def last_step(self) -> int:
-        return int(self.curve[0].max(initial=0))
-
-    @property
-    def finished(self) -> bool:
-        return self.last_step == self.total_timesteps
+        return int(self.curve.steps.max(initial=0))
 
     @cached_property
-    def script_digests(self) -> list[str]:
-        """One for each version of the script that has trained this run."""
-        return sorted(digest(path.read_bytes()) for path in self.folder.glob("*.py"))
+    def finished(self) -> bool:
+        return files.is_finished(self.folder, self.total_timesteps)
+
+    @cached_property
+    def trained_by(self) -> set[str]:
+        """The identity of each script that has trained this run."""
+        return files.trained_by(self.folder, self.algorithm)
 
     def snapshots(self) -> dict[int, Path]:
-        paths = self.folder.glob("snapshots/*.pt")
-        return dict(sorted((int(path.stem), path) for path in paths if path.stem.isdecimal()))
-
-
-def find_runs(places: Iterable[Path]) -> list[Run]:
-    """The runs in and below the given folders, each once."""
-    runs: dict[Path, Run] = {}
-
-    def search(folder: Path) -> int:
-        config = folder / "config.json"
-        if config.is_file() and ((folder / "eval.csv").exists() or b'"format_version"' in config.read_bytes()):
-            runs.setdefault(folder.resolve(), Run(folder))
-            return 1
-        below = [path for path in sorted(folder.iterdir()) if path.is_dir()]
-        return sum(search(path) for path in below if not folder.resolve().is_relative_to(path.resolve()))
-
-    for place in places:
-        if not (place.is_dir() and search(place)):
-            raise BenchmarkError(f"There is no run folder in {place}.")
-    return list(runs.values())
+        return files.snapshots(self.folder)

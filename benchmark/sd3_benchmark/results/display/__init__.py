@@ -1,0 +1,1 @@
+"""Turn numbers into tables and figures, and write them."""

@@ -1,0 +1,1 @@
+"""Find results, ours and other people's, and read them into one form."""
