@@ -1,7 +1,4 @@
 #!/usr/bin/env bash
 # SD2 against DDPG: 8 environments × 5 seeds, a million steps each.
 # About 150 core-hours, estimated from docs/speed.md, and 45 GB of disk, nearly all of it checkpoint.pt.
-name=sd2
-source "$(dirname "$0")/common.sh"
-train --algorithms ddpg sd2 --env-ids "${paper_envs[@]}" --seeds {0..4}
-analyse compare "$out" --smooth
+exec sd3-benchmark experiment sd2 "$@"

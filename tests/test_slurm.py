@@ -36,8 +36,9 @@ SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdParameters=config_overrides
 MpiDefault=none
 KillWait=2
+JobRequeue=0
 NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=4000
-PartitionName=tests Nodes={host} State=UP
+PartitionName=tests Nodes={host} State=UP Hidden=YES
 """
 
 
@@ -77,17 +78,17 @@ def cluster(monkeypatch):
         wait_for((home / "munge.socket").exists)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_for(lambda: slurm("sinfo", "--noheader", "--format=%T") == "idle", 30)
+        wait_for(lambda: slurm("sinfo", "--all", "--noheader", "--format=%T") == "idle", 30)
         yield
         slurm("scancel", "--partition=tests")
-        wait_for(lambda: not slurm("squeue", "--noheader"))
+        wait_for(lambda: not slurm("squeue", "--all", "--noheader"))
 
 
-def start_sweep(settings):
+def start_sweep(settings, at_a_time=2):
     grid = ["--algorithms", "td3", "--env-ids", "MoveCar-v0", "--seeds", "0", "1", "2", "--out", "my runs"]
     cluster = ["--slurm", "--partition", "tests", "--time", "10", "--memory", "1G"]
     sweep = spawn([sys.executable, "-m", "sd3_benchmark", "run", *grid, *cluster, "--", *flags(**TINY | settings)])
-    wait_for(lambda: sweep.poll() is not None or len(list(Path().glob("my runs/*/model.pt"))) == 2)
+    wait_for(lambda: sweep.poll() is not None or len(list(Path().glob("my runs/*/model.pt"))) == at_a_time)
     assert sweep.poll() is None, sweep.communicate()[0]
     return sweep
 
@@ -106,8 +107,9 @@ def test_requeued_jobs_resume_and_finish(cluster):
         assert_same_run(Path("my runs", name), train("td3", name, env_id="MoveCar-v0", seed=seed, **settings))
 
 
-def test_an_interrupt_cancels_the_array(cluster):
-    sweep = start_sweep({"total_timesteps": 10**6, "checkpoint_minutes": 0.005})
+def test_a_job_gets_a_cpu_per_thread_and_an_interrupt_cancels_the_array(cluster):
+    sweep = start_sweep({"total_timesteps": 10**6, "checkpoint_minutes": 0.005, "threads": 2}, at_a_time=1)
+    assert slurm("squeue", "--all", "--noheader", "--states=running", "--format=%C") == "2"
     sweep.terminate()
     assert "Stopped every job" in sweep.communicate(timeout=60)[0]
-    wait_for(lambda: not slurm("squeue", "--noheader"), 30)
+    wait_for(lambda: not slurm("squeue", "--all", "--noheader"), 30)

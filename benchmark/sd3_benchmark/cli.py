@@ -9,43 +9,53 @@ from typing import NamedTuple
 import tyro
 
 from sd3_benchmark import BenchmarkError
+from sd3_benchmark.console import outlets
 
 
 class Command(NamedTuple):
     module: str
     summary: str
+    passes_flags_on: bool = False  # its `main` also takes the flags that its `Args` lacks
 
 
 COMMANDS = {
-    "run": Command("launching.sweep", "train a grid of algorithms, environments and seeds, here or on SLURM"),
-    "compare": Command("results.compare", "tables and learning curves from run folders"),
+    "run": Command("launching.sweep", "train a grid of algorithms, environments and seeds, here or on SLURM", True),
+    "experiment": Command("launching.experiments", "train one of the paper's experiments, and draw its figures", True),
+    "compare": Command("results.compare", "tables and learning curves from run folders and other code's results"),
     "report": Command("results.report", "build the wandb report"),
     "evaluate": Command("analyses.evaluate", "play a trained policy, and record videos"),
     "bias": Command("analyses.bias", "the critic's estimate against the true value, over training"),
     "landscape": Command("analyses.landscape", "the actor's loss around and between two runs' policies"),
     "theory": Command("analyses.theory", "the paper's Theorems 1 and 2, computed"),
-    "speed": Command("timing.speed", "time training beside plain PyTorch, Stable-Baselines3 and SBX"),
+    "speed": Command("timing.speed", "time training beside plain PyTorch, Stable-Baselines3 and SBX", True),
 }
 
 
-def main(argv: list[str] | None = None) -> None:
+def dispatch(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser("sd3-benchmark", description="Run, compare and analyse sd3-rl's training scripts.")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, entry in COMMANDS.items():
-        commands.add_parser(name, help=entry.summary, add_help=False)
-    command, *flags = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    parser.parse_args([command])
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        subparsers.add_parser(name, help=command.summary, add_help=False)
+    name, *flags = arguments or ["--help"]
+    parser.parse_args([name])
 
-    module = importlib.import_module(f"sd3_benchmark.{COMMANDS[command].module}")
+    command = COMMANDS[name]
+    module = importlib.import_module(f"sd3_benchmark.{command.module}")
     warnings.filterwarnings("ignore", ".*is out of date")  # after gymnasium has added its own filter
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
-    prog = f"sd3-benchmark {command}"
+    prog = f"sd3-benchmark {name}"
+    if command.passes_flags_on:
+        flags = [flag for flag in flags if flag != "--"]
+        args, other_flags = tyro.cli(module.Args, args=flags, prog=prog, return_unknown_args=True)
+        module.main(args, other_flags)
+    else:
+        module.main(tyro.cli(module.Args, args=flags, prog=prog))
+
+
+def main(argv: list[str] | None = None) -> None:
     try:
-        if command in ("run", "speed"):  # they pass the flags that they don't know on to the scripts
-            flags = [flag for flag in flags if flag != "--"]
-            module.main(*tyro.cli(module.Args, args=flags, prog=prog, return_unknown_args=True))
-        else:
-            module.main(tyro.cli(module.Args, args=flags, prog=prog))
+        with outlets():
+            dispatch(sys.argv[1:] if argv is None else argv)
     except (BenchmarkError, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
