@@ -328,7 +328,7 @@ def test_a_nested_run_counts_and_one_without_its_config_is_named(capsys):
     fake_run(30, seed=1, folder="runs/0/more/1")
     (fake_run(99, seed=2) / "config.json").unlink()
     assert compare() == [("SD3", 2, 20)]
-    assert "Left out runs/1: it has a run's files, but not its config.json" in capsys.readouterr().err
+    assert "Left out runs/1: it has a run's tables, but not its config.json" in capsys.readouterr().err
 
 
 def test_a_closed_pipe_stops_nothing():

@@ -59,6 +59,11 @@ def test_a_csv_file_stands_beside_ours_however_it_was_saved(content):
     assert [row["algorithm"] for row in table("iqm")] == ["SD3", "PPO"]
 
 
+def test_differences_that_nobody_can_see_split_no_run():
+    content = CLEAN.replace("PPO", "e\u0301\u00a0PPO", 1).replace("\nPPO", "\né PPO")
+    assert compare_file(content)[1:] == [("é PPO", 2, 3)]
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

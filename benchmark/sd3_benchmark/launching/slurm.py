@@ -15,7 +15,7 @@ from sd3_benchmark.launching.job import Executor, Job
 
 
 @dataclass
-class Task:
+class Worker:
     """What submitit calls inside an allocation."""
 
     job: Job
@@ -46,7 +46,7 @@ def submit(jobs: list[Job], parameters: dict[str, Any]) -> dict[str, Job]:
             additional_parameters={"requeue": True},  # some clusters forbid it unless asked
             **parameters,
         )
-        handles = executor.submit_array([Task(job) for job in jobs])
+        handles = executor.submit_array([Worker(job) for job in jobs])
     except RuntimeError as error:
         raise BenchmarkError(f"SLURM didn't take the jobs: {error}") from error
     return {handle.job_id: job for handle, job in zip(handles, jobs, strict=True)}

@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -43,9 +44,10 @@ class Line:
         return BenchmarkError(f"{self.place}: {column} is {self.cells[column]!r}, but must be {rule}.")
 
     def text(self, column: str) -> str:
+        """Without the differences that nobody can see, which would split a run in two."""
         if not self.cells[column]:
             raise self.refusal(column, "filled in on every line")
-        return self.cells[column]
+        return " ".join(unicodedata.normalize("NFC", self.cells[column]).split())
 
     def number(self, column: str) -> float:
         try:

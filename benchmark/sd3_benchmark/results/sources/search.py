@@ -8,8 +8,11 @@ from pathlib import Path
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.console import note
 from sd3_benchmark.results.runs import Run
+from sd3_extras.folder import HEADERS
 
-RUN_FILES = {"eval.csv", "timing.csv", "checkpoint.pt"}
+
+def is_our_config(path: Path) -> bool:
+    return b'"format_version"' in path.read_bytes()
 
 
 @dataclass
@@ -21,13 +24,10 @@ class Found:
 
     def take(self, folder: Path, names: set[str]) -> bool:
         """Take a folder that has these files, if it is a run's."""
-        is_run = not names.isdisjoint(RUN_FILES)
-        if "config.json" in names and (
-            "eval.csv" in names or b"format_version" in (folder / "config.json").read_bytes()
-        ):
+        if "config.json" in names and ("eval.csv" in names or is_our_config(folder / "config.json")):
             self.runs.append(Run(folder))
-        elif is_run:
-            note(f"Left out {folder}: it has a run's files, but not its config.json.")
+        elif not names.isdisjoint(HEADERS):
+            note(f"Left out {folder}: it has a run's tables, but not its config.json.")
         elif any("tfevents" in name for name in names):
             self.event_folders.append(folder)
         else:
