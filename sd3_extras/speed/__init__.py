@@ -17,6 +17,7 @@ def speed_up_cpu(agent: Any, args: Any) -> list[str]:
     agent.act = partial(arithmetic.call, None, agent.act)
     used = ["flushed denormals"]
     if onednn:
+        arithmetic.spare_narrow_layers(agent)
         used.append("oneDNN")
     if sweep.attach(agent) and hasattr(args, "num_noise_samples"):
         used.append("the sweep")

@@ -1,15 +1,19 @@
 """Faster float32 on a CPU: oneDNN's matrix products, no denormal numbers, and memory that stays with the process."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-MATMUL = torch.backends.mkldnn.matmul
+MATMUL = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 # This setting sends products to oneDNN, which unlike MKL uses AVX-512 on every CPU that has it. It also permits
 # bfloat16, but oneDNN takes that only on CPUs with AMX, and on some of Arm's.
 ONEDNN = "bf16"
+MKL = "ieee"
+SMALL = 1_000_000  # multiplications, which MKL finishes in the time that oneDNN takes to start
+NARROW = 32  # inputs or outputs
 TOLERANCE = 2e-5  # of the largest value: float32 is off by 1e-6, and bfloat16 by 1e-3
 
 
@@ -28,6 +32,35 @@ def call(precision: str | None, function: Callable, *inputs: Any, **options: Any
     finally:
         torch.set_flush_denormal(False)
         MATMUL.fp32_precision = previous
+
+
+def set_precision(precision: str) -> None:
+    MATMUL.fp32_precision = precision
+
+
+def narrow_forward(layer: nn.Linear, x: Tensor) -> Tensor:
+    """Leave a small product to MKL, and with few outputs its backward ones too."""
+    if MATMUL.fp32_precision != ONEDNN or x.numel() * layer.out_features > SMALL:
+        return type(layer).forward(layer, x)
+    set_precision(MKL)
+    y = type(layer).forward(layer, x)
+    set_precision(ONEDNN)
+    if y.grad_fn and layer.out_features <= NARROW:
+        precisions = []
+
+        def before_backward(*_: Any) -> None:
+            precisions.append(MATMUL.fp32_precision)
+            set_precision(MKL)
+
+        y.grad_fn.register_prehook(before_backward)
+        y.grad_fn.register_hook(lambda *_: set_precision(precisions.pop()))
+    return y
+
+
+def spare_narrow_layers(agent: nn.Module) -> None:
+    for layer in agent.modules():
+        if isinstance(layer, nn.Linear) and min(layer.in_features, layer.out_features) <= NARROW:
+            vars(layer).setdefault("forward", partial(narrow_forward, layer))
 
 
 def is_exact(rows: int, inputs: int, outputs: int) -> bool:

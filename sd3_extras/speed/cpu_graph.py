@@ -4,6 +4,7 @@ A replay skips the script's Python, autograd, the optimisers' bookkeeping, every
 same kernels in the same order, so it gives the same bits.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sd3_extras.speed.arithmetic import MATMUL, set_precision
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -30,7 +33,7 @@ def into_results(operator: Any, inputs: tuple, options: dict, results: list[Tens
         outs = [argument.name for argument in form._schema.arguments if argument.is_out]
         others = [(argument.name, argument.type) for argument in form._schema.arguments if not argument.is_out]
         if others == signature and len(outs) == len(results) and results[0].dim():  # a loss's would resize its result
-            return partial(form, *inputs, **options, **dict(zip(outs, results, strict=True)))
+            return partial(form.op, *inputs, **options, **dict(zip(outs, results, strict=True)))
 
     def compute_and_copy() -> None:
         for old, new in zip(results, tensors_in(operator(*inputs, **options)), strict=True):
@@ -39,13 +42,37 @@ def into_results(operator: Any, inputs: tuple, options: dict, results: list[Tens
     return compute_and_copy
 
 
+def share_memory(uses: list[list[Tensor]], scratch: set[int]) -> None:
+    """Move each scratch tensor to memory that an earlier one is done with, which the cache is likely to hold still."""
+    views = defaultdict(list)
+    first: dict[int, int] = {}
+    last = {}
+    for position, tensors in enumerate(uses):
+        for tensor in tensors:
+            views[memory_of(tensor)].append(tensor)
+            first.setdefault(memory_of(tensor), position)
+            last[memory_of(tensor)] = position
+
+    blocks: dict[torch.UntypedStorage, int] = {}  # each with the position of its last use
+    for memory in sorted(scratch & views.keys(), key=first.__getitem__):
+        block = views[memory][0].untyped_storage()
+        free = [old for old in blocks if blocks[old] < first[memory] and 1 <= old.nbytes() / block.nbytes() <= 2]
+        if free:
+            block = max(free, key=blocks.__getitem__)
+            for view in views[memory]:
+                view.set_(block, view.storage_offset(), view.shape, view.stride())
+        blocks[block] = last[memory]
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Callable] = []
-        self.made: dict[int, Tensor] = {}  # by their memory, the tensors that the step makes
+        self.uses: list[list[Tensor]] = []  # the tensors of each operator
+        self.made: set[int] = set()  # the memory of those that the step makes
         self.changed: list[Tensor] = []  # older ones that it writes to: the weights, and the optimisers' state
         self.obstacle: str | None = None
+        self.precision = MATMUL.fp32_precision
 
     def __torch_dispatch__(self, operator: Any, types: Any, inputs: tuple = (), options: dict | None = None) -> Any:
         result = operator(*inputs, **options or {})
@@ -54,10 +81,18 @@ class Recorder(TorchDispatchMode):
             self.note(operator, *tree_map_only(Tensor, Tensor.detach, (inputs, options or {}, result)))
         return result
 
+    def note_precision(self) -> None:
+        if self.precision != MATMUL.fp32_precision:
+            self.precision = MATMUL.fp32_precision
+            self.calls.append(partial(set_precision, self.precision))
+
     def note(self, operator: Any, inputs: tuple, options: dict, result: Any) -> None:
+        sources = tensors_in((inputs, options))
         results = tensors_in(result)
-        masked = any(tensor.dtype == torch.bool for tensor in tensors_in(inputs[1:]))
+        masked = any(tensor.dtype == torch.bool for tensor in sources[1:])
         indexed = operator is torch.ops.aten.index.Tensor and not masked
+        self.uses.append(sources + results)
+        self.note_precision()
         if torch.Tag.data_dependent_output in operator.tags:
             self.obstacle = "reads a tensor's value into Python"
         elif torch.Tag.dynamic_output_shape in operator.tags and not indexed:
@@ -67,9 +102,9 @@ class Recorder(TorchDispatchMode):
             given = dict(zip((argument.name for argument in arguments), inputs, strict=False)) | options
             written = [given.get(argument.name) for argument in arguments if argument.is_write]
             self.changed += [tensor for tensor in tensors_in(written) if memory_of(tensor) not in self.made]
-            self.calls.append(partial(operator, *inputs, **options))
-        elif not set(map(memory_of, results)) <= set(map(memory_of, tensors_in((inputs, options)))):  # not a view
-            self.made |= {memory_of(tensor): tensor for tensor in results}
+            self.calls.append(partial(operator.op, *inputs, **options))
+        elif not set(map(memory_of, results)) <= set(map(memory_of, sources)):  # not a view
+            self.made |= {memory_of(tensor) for tensor in results if tensor.numel()}
             self.calls.append(into_results(operator, inputs, options, results))
 
 
@@ -87,6 +122,8 @@ class CpuGraph:
     def record(self) -> Any:
         with Recorder() as recorder:
             self.result = self.step()
+        recorder.note_precision()
+        share_memory(recorder.uses, recorder.made - set(map(memory_of, tensors_in(self.result))))
         self.calls = recorder.calls
         self.changed = self.changed + recorder.changed
         self.obstacle = recorder.obstacle

@@ -132,7 +132,7 @@ def padded(tensor: Tensor, width: int) -> Tensor:
 
 
 def two_layers(states: Tensor, actions: Tensor, parameters: list[Tensor]) -> Tensor:
-    """From states [B, S] and actions [B, K, A], through two ReLU layers, and a last one of one output if it is given."""
+    """From states [B, S] and actions [B, K, A], through two ReLU layers, and a last one with one output, if given."""
     weight1, bias1, weight2, bias2, *last = parameters
     batch_size, samples, action_size = actions.shape
     lanes = lanes_for(len(weight2))

@@ -28,7 +28,7 @@ def optimizers_of(agent: nn.Module) -> list[torch.optim.Optimizer]:
 def python_state(owners: list[Any]) -> list[Any]:
     """The values, down to the contents of containers, that a method could change behind a recording's back."""
     values = tree_leaves([vars(owner) for owner in owners if hasattr(owner, "__dict__")])
-    numpy_generator = np.random.get_state(legacy=False)["state"]  # type: ignore[index]
+    numpy_generator = np.random.get_state(legacy=False)["state"]
     state = [random.getstate(), numpy_generator["pos"], numpy_generator["key"].tobytes()]
     for value in values:
         if isinstance(value, np.random.Generator):

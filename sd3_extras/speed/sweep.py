@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sd3_extras.speed.arithmetic import narrow_forward
+
 TOLERANCE = 1e-4  # of the largest value
 
 torch.library.define("sd3::sweep", "(Tensor states, Tensor inputs, Tensor[] parameters) -> Tensor")
@@ -59,7 +61,8 @@ def sweep(states: Tensor, inputs: Tensor, parameters: list[Tensor]) -> Tensor:
 
 def is_plain(layer: nn.Module, kind: type) -> bool:
     """Whether calling the layer does just what PyTorch's class does. It has no public list of a module's hooks."""
-    return type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+    patched = "forward" in vars(layer) and getattr(layer.forward, "func", None) not in (narrow_forward, net_forward)
+    return type(layer) is kind and not (layer._forward_hooks or layer._forward_pre_hooks or patched)
 
 
 def is_linear(layer: nn.Module) -> bool:
@@ -109,10 +112,8 @@ def is_unedited(critic: nn.Module) -> bool:
 def critic_forward(critic: Any, states: Tensor, actions: Tensor) -> Tensor:
     """Spares an unedited critic the joining of K copies of each state, which on Humanoid costs more than the rest."""
     repeated = has_samples(actions) and states.shape[:-1] == actions.shape[:-1] and states.stride(1) == 0
-    if repeated and is_unedited(critic):
-        net = critic.net
-        if type(net) is nn.Sequential and not (net._forward_hooks or net._forward_pre_hooks) and fits(list(net)):
-            return run_layers(list(net), states[:, 0], actions).squeeze(-1)
+    if repeated and is_unedited(critic) and is_plain(critic.net, nn.Sequential) and fits(list(critic.net)):
+        return run_layers(list(critic.net), states[:, 0], actions).squeeze(-1)
     return type(critic).forward(critic, states, actions)
 
 
