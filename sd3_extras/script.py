@@ -1,7 +1,7 @@
 """A training script as sd3_extras sees it."""
 
-import inspect
 import sys
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,10 +38,6 @@ class Script:
 
     def is_the_program(self) -> bool:
         """Whether Python was started on the script itself, so that no caller or debugger can have changed it."""
-        frame = inspect.currentframe()
-        outermost = None
-        while frame:
-            if frame.f_globals.get("__name__") != "runpy":  # which is how `python -m` starts a module
-                outermost = frame.f_globals
-            frame = frame.f_back
-        return outermost is self.names and sys.gettrace() is None
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+        outermost = [file for file in files if file != "<frozen runpy>"][-1]  # runpy is how `python -m` starts
+        return Path(outermost) == self.path and sys.gettrace() is None

@@ -168,7 +168,7 @@ def fixed_noise():
     normal, uniform = torch.Generator().manual_seed(2), torch.Generator().manual_seed(3)
     with patch.multiple(
         torch,
-        randn=lambda *shape, **_: randn(*shape, generator=normal),
+        randn=lambda *shape, generator=normal, **_: randn(*shape, generator=generator),
         randn_like=lambda x: randn(x.shape, generator=normal),
         rand=lambda *shape, generator=uniform, **_: rand(*shape, generator=generator),
         rand_like=lambda x: rand(x.shape, generator=uniform),

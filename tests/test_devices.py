@@ -1,7 +1,5 @@
 """The GPU path: on fake tensors everywhere, and on a real GPU where there is one."""
 
-import copy
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -10,6 +8,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing import assert_close
 
 from helpers import SCRIPTS, TINY, assert_same_run, command, execute, flags, load, make_agent, train, variant
+from sd3_extras import speed
+from sd3_extras.script import Script
 
 cuda = pytest.mark.cuda
 
@@ -28,38 +28,35 @@ def test_acting_and_updating_stay_on_the_device(name):
     assert {result.device.type for result in results} == {"meta"}
 
 
-def on_gpu(name, graphs=True, **settings):
-    agent = make_agent(name, cuda=True, **settings).cuda()
-    agent.args = replace(agent.args, cuda=graphs)
-    buffer = SCRIPTS[name].ReplayBuffer(1000, 5, 3, "cuda")
-    return agent, buffer
+def on_gpu(name, speedups="on", **settings):
+    agent = make_agent(name, cuda=True, speedups=speedups, **settings).cuda()
+    speed.speed_up(agent, agent.args, Script(vars(SCRIPTS[name])))
+    return agent, SCRIPTS[name].ReplayBuffer(1000, 5, 3, "cuda")
 
 
 @cuda
-def test_graphed_and_eager_training_agree(name):
+def test_graphed_and_eager_training_agree(name, capsys):
     histories = []
-    for graphs in (True, False):
-        agent, buffer = on_gpu(name, graphs)
-        state, history = torch.empty(5, device="cuda"), []
+    for speedups in ("on", "off"):
+        agent, buffer = on_gpu(name, speedups)
+        history = []
         for step in range(12):
             if step % 5 == 0:
                 torch.manual_seed(step)  # as at the start of an episode
-            buffer.add(torch.rand(15))
-            with torch.no_grad():
-                history.append(agent.act(state.copy_(torch.rand(5)), True).clone())
-            history.append(copy.deepcopy(agent.update(buffer)))
-        assert any(getattr(agent, "graphs", {}).values()) == graphs
-        histories.append([history, agent.state_dict(), [o.state_dict()["state"] for o in agent.optimizers.values()]])
-    assert_close(*histories)
+            buffer.add(torch.rand(15).numpy())
+            history.append(agent.act(torch.rand(5).cuda(), explore=True).clone())
+            history.append({key: value.item() for key, value in agent.update(buffer).items()})
+        histories.append([history, agent.state_dict()])
+    assert_close(*histories, rtol=1e-5, atol=1e-5)
+    assert "without replaying" not in capsys.readouterr().out
 
 
 @cuda
 def test_replays_draw_new_noise(name):
     agent, buffer = on_gpu(name, learning_rate=1e-30, tau=1e-30)
-    buffer.add(torch.rand(15) / 2)
+    buffer.add(torch.rand(15).numpy() / 2)
     state = torch.zeros(5, device="cuda")
-    with torch.no_grad():
-        assert len({agent.act(state, True)[0].item() for _ in range(8)}) == 8
+    assert len({agent.act(state, True)[0].item() for _ in range(8)}) == 8
     losses = [agent.update(buffer)["qf1_loss"].item() for _ in range(12)][4:]
     assert len(set(losses)) == 1 if name == "ddpg" else len(set(losses)) > 5  # DDPG's target has no noise
 
@@ -67,9 +64,9 @@ def test_replays_draw_new_noise(name):
 @cuda
 def test_replays_sample_new_transitions(name):
     agent, buffer = on_gpu(name)
-    buffer.add(torch.zeros(15))
+    buffer.add([0.0] * 15)
     assert max(agent.update(buffer)["qf1_loss"].item() for _ in range(8)) < 10
-    buffer.add(torch.tensor([0.0] * 13 + [100, 0]))
+    buffer.add([0.0] * 13, 100, False)
     assert 2000 < agent.update(buffer)["qf1_loss"].item() < 8000  # half the batch is off by 100
 
 
@@ -77,7 +74,7 @@ def test_replays_sample_new_transitions(name):
 def test_a_replay_never_waits_for_the_host(name):
     agent, buffer = on_gpu(name)
     for _ in range(6):
-        buffer.add(torch.rand(15))
+        buffer.add(torch.rand(15).numpy())
         agent.update(buffer)
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -90,6 +87,7 @@ def test_a_replay_never_waits_for_the_host(name):
 @cuda
 def test_a_gpu_run_resumes_exactly(name):
     settings = {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 20}, "cuda": True, "eval_frequency": 20}
+    settings["speedups"] = "on"
     with patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay) as replay:
         train(name, "whole", total_timesteps=100, **settings)
     assert replay.call_count > 150

@@ -93,7 +93,7 @@ def run_layers(layers: list[Any], states: Tensor, inputs: Tensor) -> Tensor:
 
 
 def net_forward(net: nn.Sequential, x: Tensor) -> Tensor:
-    if isinstance(x, Tensor) and has_samples(x) and fits(list(net)):
+    if isinstance(x, Tensor) and has_samples(x) and type(net) is nn.Sequential and fits(list(net)):
         return run_layers(list(net), x.new_empty(len(x), 0), x)
     return type(net).forward(net, x)
 
