@@ -1,9 +1,11 @@
 """What `sd3-benchmark speed` times, as it tells its workers."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
+Speedup = Literal["sweep", "onednn", "small-products", "replay", "shared-scratch", "kept-memory", "denormals"]
+WITHOUT = "ours without "
 
 
 class Case(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any, Literal
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS, find_script
-from sd3_benchmark.timing.cases import PEERS, Case
+from sd3_benchmark.timing.cases import PEERS, WITHOUT, Case, Speedup
 from sd3_benchmark.timing.pacing import Turn
 
 
@@ -28,6 +28,7 @@ class Args:
     algorithms: tuple[str, ...] = ("sd3",)  # any of ddpg, sd2, td3, td3k, sac and sd3
     env_ids: tuple[str, ...] = ("Hopper-v4",)  # the environments
     against: tuple[Literal["plain", "sb3", "sbx"], ...] = ("plain", "sb3", "sbx")  # peers count where installed
+    without: tuple[Speedup, ...] = ()  # also time ours with each of these speed-ups alone switched off
     rounds: int = 7  # turns of each implementation
     seconds: float = 1.0  # the length of a turn
     resume: Path | None = None  # time a copy of this run from its checkpoint, in place of --algorithms and --env-ids
@@ -46,6 +47,7 @@ def measure(case: Case, args: Args) -> dict[str, list[Turn]]:
     if case.algorithm in ("ddpg", "td3", "sac"):
         others += [name for name, package in PEERS.items() if importlib.util.find_spec(package)]
     names = ["ours", *(name for name in others if name in args.against)]
+    names += [WITHOUT + speedup for speedup in args.without]
     context = multiprocessing.get_context("spawn")
     pipes = {}
     turns: dict[str, list[Turn]] = {name: [] for name in names}

@@ -21,8 +21,8 @@ from tqdm import tqdm
 
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import import_script
-from sd3_benchmark.timing import plain
-from sd3_benchmark.timing.cases import PEERS, Case
+from sd3_benchmark.timing import ablation, plain
+from sd3_benchmark.timing.cases import PEERS, WITHOUT, Case
 from sd3_benchmark.timing.pacing import Pace, PacedEnv, pace_buffer
 from sd3_extras import code
 
@@ -75,7 +75,9 @@ def serve(pipe: Connection, name: str, case: Case, scratch: Path) -> None:
         torch.set_num_threads(args.threads)
         device = "cuda" if args.cuda else "cpu"
 
-        if name == "ours":
+        if name.startswith(WITHOUT):
+            ablation.switch_off(name.removeprefix(WITHOUT))
+        if name.startswith("ours"):
             if case.resume:
                 shutil.copytree(case.resume, args.run_dir, ignore=shutil.ignore_patterns("snapshots"))
             random_steps = 0 if case.resume else args.learning_starts
