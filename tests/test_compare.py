@@ -55,6 +55,13 @@ def test_a_table_shows_unequal_lengths_and_counts_and_then_names_no_winner():
     assert "| Hopper-v4 | 0.2 ± 0.0 (at 50, n = 2) | 10.0 (at 100, n = 1) |" in cells()
 
 
+def test_where_all_tie_none_is_bold():
+    fake_run(10)
+    fake_run(10.01, "td3")
+    compare()
+    assert "| Hopper-v4 | 100 | 1 | 10.0 | 10.0 |" in cells()
+
+
 def test_lower_can_be_better():
     fake_run(10)
     fake_run(5, "td3")

@@ -100,6 +100,7 @@ def test_the_papers_curves_lie_behind_ours_and_its_smoothing_is_exact(figures):
     (ax,) = figures["curves"].axes
     theirs, ours = ax.lines
     assert ax.get_title() == "Hopper-v2"
+    assert figures["curves"].legends[0].get_title().get_text() == "Smoothed mean, n = 1"
     assert ours.get_ydata()[20] == pytest.approx(825)  # the mean of 600, 650, … 1050
     assert theirs.get_xydata().tolist() == [[0, 26], [25_000, 213], [50_000, 411], [75_000, 774], [100_000, 1181]]
     assert theirs.get_zorder() < ours.get_zorder()

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.tensorboard import SummaryWriter
 
 from fake_results import cells, compare, fake_run, table, unrendered, written_curves  # noqa: F401
-from helpers import ROOT, benchmark, scalars, train
+from helpers import ROOT, SCRIPTS, benchmark, scalars, stopped_at, train
 
 pytestmark = pytest.mark.usefixtures("unrendered")
 HEADER = "algorithm,env_id,seed,step,return\n"
@@ -121,7 +121,7 @@ def test_the_manual_turns_stable_baselines3s_evaluations_into_a_file():
 
 
 def test_training_returns_never_pass_for_evaluations(capsys):
-    log(fake_run(10), {30: 1, 60: 2, 100: 4})
+    log(fake_run(10), {0: 0, 50: 1, 60: 2, 100: 4})
     cleanrl_run(1, {19: 1, 39: 3, 79: 5})
     cleanrl_run(2, {44: 7})
     assert compare() == [("SD3", 1, 10)]
@@ -159,15 +159,25 @@ def test_any_scalar_or_column_can_be_compared_and_a_resume_drops_what_it_does_ag
     assert "it logs no sucess. Its scalars are: success" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("points", "message"), [({50: 1}, "stop at step 50"), ({100: np.nan}, "NaN or infinity")])
+@pytest.mark.parametrize(
+    ("points", "message"),
+    [
+        ({0: 1, 50: 1}, "nothing at step 100"),
+        ({0: 1, 100: 1}, "nothing at step 50"),
+        ({0: 1, 50: 1, 100: np.nan}, "NaN"),
+    ],
+)
 def test_damaged_scalars_are_named(points, message):
     log(fake_run(10), points)
     with pytest.raises(SystemExit, match=f"runs/0.*{message}"):
         compare("--metric", TRAINING)
 
 
-def test_a_real_runs_scalars_are_those_that_tensorboard_shows():
-    folder = train("td3", "runs/0", env_id="MoveCar-v0", total_timesteps=200, eval_frequency=100)
+def test_a_resumed_runs_scalars_are_those_that_tensorboard_shows():
+    settings = {"env_id": "MoveCar-v0", "total_timesteps": 300, "eval_frequency": 100, "checkpoint_minutes": 0}
+    with stopped_at(SCRIPTS["td3"], 250):
+        train("td3", "runs/0", **settings)
+    folder = train("td3", "runs/0", **settings)
     compare("--metric", "losses/qf1_loss")
     expected = [value for _, value in scalars(folder)["losses/qf1_loss"]]
     assert written_curves()[0].values[0] == pytest.approx(expected, rel=1e-5)

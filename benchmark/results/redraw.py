@@ -17,7 +17,8 @@ SHORTEST_BESIDE_THE_PAPER = 100_000
 def draw_curves(table: Path) -> None:
     curves = Curves.from_rows(read_csv(table))
     with_paper = min(one.steps[-1] for one in curves) >= SHORTEST_BESIDE_THE_PAPER
-    plots.save(figures.learning_curves(curves, figures.Look(paper=with_paper)), table.parent, "curves")
+    look = figures.Look(band="se", paper=with_paper)
+    plots.save(figures.learning_curves(curves, look), table.parent, "curves")
 
 
 if __name__ == "__main__":

@@ -25,6 +25,8 @@ LEGEND_PLACES: dict[str, Any] = {
     "right": "outside right center",
 }
 PAPER_STYLE: plots.Style = {"linestyle": (0, (1, 1.2)), "zorder": 1.5}
+NARROWEST_SIDE_BY_SIDE = 5.5  # inches, for the two aggregates
+NAME_WIDTH = 1.8  # inches
 MOST_PAIRS = 15  # with more, the figure shows only those of the best algorithm
 
 
@@ -91,12 +93,13 @@ def draw_panel(ax: Axes, curves: list[Curves], styles: dict[str, plots.Style], l
     return with_paper
 
 
-def legend_title(curves: list[Curves], band: Band) -> str:
+def legend_title(curves: list[Curves], look: Look) -> str:
     fewest = min(len(one.seeds) for one in curves)
     most = max(len(one.seeds) for one in curves)
-    if most == 1:
-        return "n = 1"
-    return f"Mean and {BAND_NAMES[band]}, n = {fewest}" + (f" to {most}" if most > fewest else "")
+    line = "Smoothed mean" if look.smoothing or look.paper else "Mean"
+    band = f" and {BAND_NAMES[look.band]}" if most > 1 else ""
+    seeds = f"{fewest} to {most}" if most > fewest else str(most)
+    return f"{line}{band}, n = {seeds}"
 
 
 def add_legend(figure: Figure, styles: dict[str, plots.Style], title: str, look: Look) -> None:
@@ -139,7 +142,7 @@ def learning_curves(curves: list[Curves], look: Look, styles: dict[str, plots.St
             if index + columns < len(envs):
                 ax.set_xlabel("")
         if look.legend != "none":
-            add_legend(figure, entries, legend_title(curves, look.band), look)
+            add_legend(figure, entries, legend_title(curves, look), look)
     return figure
 
 
@@ -148,7 +151,7 @@ def draw_intervals(ax: Axes, rows: list[Row], key: str, names: list[str], styles
         colour = styles[row["algorithm"]]["color"]
         ax.barh(height, row["ci_high"] - row["ci_low"], left=row["ci_low"], height=0.55, color=colour, alpha=0.6)
         ax.vlines(row[key], height - 0.275, height + 0.275, color="black")
-    ax.set_yticks(range(len(rows)), [wrapped(name, 2.5) for name in names])
+    ax.set_yticks(range(len(rows)), [wrapped(name, NAME_WIDTH) for name in names])
     ax.set(xlim=(-0.02, 1.02), ylim=(len(rows) - 0.5, -0.5))
     ax.grid(False, axis="y")
     ax.spines["left"].set_visible(False)
@@ -161,15 +164,16 @@ def aggregates(iqms: list[Row], pairs: list[Row], styles: dict[str, plots.Style]
         best = max(iqms, key=lambda row: row["iqm"])["algorithm"]
         pairs = [row for row in pairs if best in (row["algorithm"], row["over"])]
     width = width or 2 * plots.PANEL_WIDTH
-    points = font_size(width / 2)
+    columns = 2 if width >= NARROWEST_SIDE_BY_SIDE else 1
+    points = font_size(width / columns)
     with matplotlib.rc_context({"font.size": points}):
         names = [f"{row['algorithm']} > {row['over']}" for row in pairs]
-        lines = max(2, *(len(wrapped(name, 2.5).splitlines()) for name in names))
+        lines = max(2, *(len(wrapped(name, NAME_WIDTH).splitlines()) for name in names))
         height = points / 72 * (5 + 1.25 * lines * max(len(iqms), len(pairs)))
-        figure = plots.panels(2, size=(width, height))
+        figure = plots.panels(2, columns, (width, height * 2 / columns))
         left, right = figure.axes
         draw_intervals(left, iqms, "iqm", [row["algorithm"] for row in iqms], styles)
-        left.set_xlabel("Interquartile mean of normalised scores")
+        left.set_xlabel("IQM of normalised scores")
         draw_intervals(right, pairs, "probability", names, styles)
         right.set_xlabel("Probability of improvement")
         right.axvline(0.5, color="grey", linewidth=0.6, zorder=0)

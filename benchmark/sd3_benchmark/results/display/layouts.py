@@ -30,7 +30,7 @@ def shared(rows: list[Row], key: str) -> str:
 
 
 def envs_by_labels(caption: str, rows: list[Row], numbers: list[Number], labels: list[str], sign: int) -> Table:
-    """A line per environment, with its best number in bold unless its runs differ in length."""
+    """A line per environment, with its best number in bold unless all tie or its runs differ in length."""
     rows_by_env = defaultdict(list)
     numbers_by_env: dict[str, dict[str, Number]] = defaultdict(dict)
     for row, number in zip(rows, numbers, strict=True):
@@ -42,10 +42,10 @@ def envs_by_labels(caption: str, rows: list[Row], numbers: list[Number], labels:
         cells = numbers_by_env[env]
         step = shared(here, "step")
         n = shared(here, "n")
-        best = max(sign * float(cell.value) for cell in cells.values())
+        merits = {sign * float(cell.value) for cell in cells.values()}
         for row in here:
             cell = cells[row["algorithm"]]
-            cell.bold = bool(step) and len(cells) > 1 and sign * float(cell.value) == best
+            cell.bold = bool(step) and len(merits) > 1 and sign * float(cell.value) == max(merits)
             remarks = ["" if step else f"at {row['step']}", "" if n else f"n = {row['n']}"]
             cell.remark = ", ".join(filter(None, remarks))
         lines.append([env, step, n, *(cells.get(label, "") for label in labels)])

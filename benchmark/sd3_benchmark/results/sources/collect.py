@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
 from sd3_benchmark import BenchmarkError
@@ -46,6 +47,14 @@ def bin_widths(configs: list[dict[str, Any]]) -> dict[str, int]:
     return widths
 
 
+def check_whole(scalars: Scalars, evaluated: np.ndarray) -> None:
+    """TensorBoard's reader stops without a word where a file is damaged, which shows as evaluations that it lacks."""
+    missing = np.setdiff1d(evaluated, [point.step for point in scalars.points])
+    if len(missing):
+        how = f"they have nothing at step {missing[0]}"
+        raise BenchmarkError(f"The event files in {scalars.folder} are damaged: {how}. Leave the folder out.")
+
+
 def from_run(run: Run, metric: str, width: int, at_step: int | None) -> Result:
     end = run.total_timesteps if at_step is None else at_step
     series = run.evaluations(end)
@@ -54,9 +63,7 @@ def from_run(run: Run, metric: str, width: int, at_step: int | None) -> Result:
         raise LeftOut(unfinished if at_step is None else f"it has no evaluation at step {end}")
     if metric != EVALUATION:
         scalars = Scalars.read(run.folder)
-        if scalars.last_step < end:
-            how = f"they stop at step {scalars.last_step}, before {end}"
-            raise BenchmarkError(f"The event files in {run.folder} are damaged: {how}. Leave the folder out.")
+        check_whole(scalars, series.steps)
         series = scalars.binned(metric, width, end)
     return Result.of_run(run, series)
 
