@@ -38,7 +38,9 @@ class Buffer:
     def __init__(self, capacity: int, state_size: int, action_size: int, device: str) -> None:
         shapes = [(state_size,), (action_size,), (state_size,), (), ()]
         self.columns = [torch.empty(capacity, *shape, device=device) for shape in shapes]
-        self.capacity, self.device, self.steps = capacity, device, 0
+        self.capacity = capacity
+        self.device = device
+        self.steps = 0
 
     def add(self, *transition: Any) -> None:
         for column, value in zip(self.columns, transition, strict=True):
@@ -52,9 +54,13 @@ class Buffer:
 
 class PlainAgent:
     def __init__(self, algorithm: str, args: Any, state_size: int, action_size: int, device: str = "cpu") -> None:
-        self.algorithm, self.args, self.action_size, self.updates = algorithm, args, action_size, 0
+        self.algorithm = algorithm
+        self.args = args
+        self.action_size = action_size
+        self.updates = 0
         outputs = 2 * action_size if algorithm == "sac" else action_size
-        actors, critics = 2 if algorithm == "sd3" else 1, 1 if algorithm in ("ddpg", "sd2") else 2
+        actors = 2 if algorithm == "sd3" else 1
+        critics = 1 if algorithm in ("ddpg", "sd2") else 2
         self.actors = [network(state_size, args.hidden_sizes, outputs).to(device) for _ in range(actors)]
         self.critics = [network(state_size + action_size, args.hidden_sizes, 1).to(device) for _ in range(critics)]
         self.target_actors = [] if algorithm == "sac" else copy.deepcopy(self.actors)
@@ -71,9 +77,8 @@ class PlainAgent:
         std = (-5 + 7 * (spread.tanh() + 1) / 2).exp()
         u = mean + std * torch.randn_like(mean)
         log_normal = torch.distributions.Normal(mean, std, validate_args=False).log_prob(u)
-        return u.tanh(), (log_normal - torch.distributions.TanhTransform().log_abs_det_jacobian(u, u.tanh())).sum(
-            dim=-1
-        )
+        log_slope = torch.distributions.TanhTransform().log_abs_det_jacobian(u, u.tanh())
+        return u.tanh(), (log_normal - log_slope).sum(dim=-1)
 
     @torch.no_grad()
     def explore(self, state: Tensor) -> Tensor:
@@ -98,7 +103,8 @@ class PlainAgent:
             return torch.min(q1, q2) - self.log_alpha.exp() * log_pi
 
         k = 1 if self.algorithm == "td3" else args.num_noise_samples
-        shape, repeated = (len(states), k, self.action_size), states[:, None].repeat(1, k, 1)
+        shape = (len(states), k, self.action_size)
+        repeated = states[:, None].repeat(1, k, 1)
         if self.algorithm == "sd2" and args.operator == "logsumexp":
             q = q_value(self.target_critics[0], repeated, 2 * torch.rand(shape, device=states.device) - 1)
             return (torch.logsumexp(args.beta * q, dim=1) - math.log(k) + self.action_size * math.log(2)) / args.beta
@@ -118,7 +124,8 @@ class PlainAgent:
         return (weights * q).sum(dim=1) / weights.sum(dim=1)
 
     def update(self, buffer: Any) -> dict[str, Tensor]:
-        args, losses = self.args, dict[str, Tensor]()
+        args = self.args
+        losses: dict[str, Tensor] = {}
         self.updates += 1
         for pair, actor in enumerate(self.actors):
             trained = [pair] if self.algorithm == "sd3" else range(len(self.critics))
@@ -154,7 +161,8 @@ def train(algorithm: str, args: Any, env: gym.Env) -> None:
     sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
     device = "cuda" if args.cuda else "cpu"
     torch.manual_seed(args.seed)
-    agent, buffer = PlainAgent(algorithm, args, *sizes, device), Buffer(args.buffer_size, *sizes, device)
+    agent = PlainAgent(algorithm, args, *sizes, device)
+    buffer = Buffer(args.buffer_size, *sizes, device)
     state, _ = env.reset(seed=args.seed)
     for step in range(args.total_timesteps):
         if step < args.learning_starts:
