@@ -2,30 +2,36 @@
 
 import copy
 import pickle
+import re
 import zipfile
 import zlib
-from contextlib import suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from sd3_extras import Refusal, folder
 from sd3_extras.environment import wrappers
 from sd3_extras.script import Script
-from sd3_extras.state import Packer, Unpacker
+from sd3_extras.state import State
+from sd3_extras.state.packing import Packer, on_cpu
+
+BOOKKEEPING = (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing, gym.wrappers.TimeLimit)
+UNREADABLE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, RuntimeError, EOFError, ValueError)
 
 
 def save_tensors(path: Path, content: Any) -> None:
-    try:
-        with folder.replacing(path) as file:
-            torch.save(tree_map_only(Tensor, Tensor.cpu, content), file)
-    except (OSError, RuntimeError) as error:  # PyTorch reports a full disk as either
-        raise Refusal(f"Can't write {path}: {error}\nIf the disk is full, make room and resume.") from error
+    with folder.replacing(path) as file:
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # PyTorch fails again as it closes a file that it couldn't write
+            if isinstance(error.__context__, OSError | KeyboardInterrupt):
+                raise error.__context__ from None
+            raise
 
 
 def load_tensors(path: Path) -> Any:
@@ -35,9 +41,10 @@ def load_tensors(path: Path) -> Any:
             damaged_member = archive.testzip()
         if damaged_member:
             raise zipfile.BadZipFile(f"wrong checksum of {damaged_member}")
-        return torch.load(path, weights_only=True, mmap=True)
-    except (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, RuntimeError, EOFError, ValueError) as error:
-        raise Refusal(f"{path} is damaged ({str(error).splitlines()[0]}). Restore it from a backup.") from error
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except UNREADABLE as error:
+        reason = str(error).partition("\n")[0]
+        raise Refusal(f"{path} is damaged ({reason}). Restore it from a backup.") from error
 
 
 def roll_back(run_dir: Path, checkpoint: dict[str, Any]) -> None:
@@ -58,82 +65,108 @@ def roll_back(run_dir: Path, checkpoint: dict[str, Any]) -> None:
         folder.write(run_dir / name, text.encode())
 
 
-def load_attributes(agent: nn.Module, checkpoint: dict[str, Any], script: Script) -> None:
-    """For an agent that only acts: what it kept beside its weights, as far as that loads without the rest of a run."""
-    unpacker = Unpacker(script, "cpu", {"agent": agent})
-    for name, packed in checkpoint.get("state", {}).get("agent", {}).items():
-        with suppress(Refusal, KeyError):
-            unpacker.unpack_attributes({name: packed}, agent, "agent")
+def cpu_values(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: on_cpu(value) if isinstance(value, Tensor) else value for key, value in mapping.items()}
+
+
+def load_weights(agent: nn.Module, weights: Any, script: Script) -> None:
+    """Give a new agent on the CPU the content of model.pt or of a snapshot."""
+    State(script, "cpu", {"agent": agent}, for_acting=True).load(getattr(weights, "attributes", {}))
+    agent.load_state_dict(weights)
+
+
+def stateful_wrappers(env: gym.Env) -> dict[str, gym.Wrapper]:
+    """By class, and a second one of a class with a prime."""
+    layers: dict[str, gym.Wrapper] = {}
+    for layer in wrappers(env):
+        name = type(layer).__name__
+        while name in layers:
+            name += "'"
+        if not isinstance(layer, BOOKKEEPING):
+            layers[name] = layer
+    return layers
 
 
 class Checkpoints:
     """All that changes in training. A checkpoint falls between episodes, so it needs no simulator or random state."""
 
     def __init__(self, args: Any, script: Script, agent: nn.Module, buffer: Any, env: gym.Env) -> None:
+        """Name at once what can't be saved."""
         self.args = args
-        self.settings = dict(vars(args))
-        self.script = script
         self.agent = agent
         self.buffer = buffer
-        added = takewhile(lambda layer: not isinstance(layer, gym.wrappers.OrderEnforcing), wrappers(env))
-        self.owners = {"agent": agent, "buffer": buffer} | {type(layer).__name__: layer for layer in added}
-        self.prebuilt: set[str] | None = None
-        self.named: set[str] = set()
+        self.warned: set[str] = set()
 
-    def elsewhere(self) -> dict[str, Any]:
-        """The buffer's rows are saved apart, so that only those in use are."""
-        return self.owners | ({"rows": self.buffer.rows} if hasattr(self.buffer, "rows") else {})
+        # The rows are saved apart, so that only those in use are.
+        has_rows = isinstance(getattr(buffer, "rows", None), Tensor) and hasattr(buffer, "steps")
+        self.rows = buffer.rows if has_rows else None
+        elsewhere = {"rows": self.rows} if has_rows else {}
+        owners = stateful_wrappers(env)
+        device = "cuda" if args.cuda else "cpu"
+        self.state = State(script, device, {"agent": agent, "buffer": buffer} | owners, elsewhere)
+        self.acting_state = State(script, device, {"agent": agent}, {"buffer": buffer} | elsewhere, for_acting=True)
+        self.warn_of_gaps(self.state.at_the_start)
 
-    def pack(self) -> dict[str, Any]:
-        """The state, and the optimisers in it. Say, once, what a resumed run wouldn't get back."""
-        packer = Packer(self.script, self.settings, self.elsewhere())
-        state = {name: packer.pack_attributes(owner, name) for name, owner in self.owners.items()}
-        if self.prebuilt is None:
-            self.prebuilt = packer.prebuilt
-        problems = [f"Checkpoints can't hold {path}, so a resumed run makes it anew." for path in packer.unsaved]
-        for path in sorted(packer.prebuilt - self.prebuilt)[:1]:
-            problems.append(f"{path} was made during training. To resume, make one in __init__ too.")
-        for path, optimizer in packer.optimizers.items():
-            if "initial_lr" in optimizer.param_groups[0] and optimizer not in packer.scheduled():
-                problems.append(f"The scheduler of {path} isn't kept on the agent, so a resumed run restarts it.")
-        for problem in problems:
-            if problem not in self.named:
-                print(f"Warning: {problem}")
-                self.named.add(problem)
-        optimizers = [optimizer.state_dict()["state"] for optimizer in packer.optimizers.values()]
-        return {"state": state, "optimizers": optimizers}
+    def warn(self, problem: str) -> None:
+        problem = re.sub(r"\[\d+\]", "[i]", problem)  # once for all the items of a list
+        if problem not in self.warned:
+            print(f"Warning: {problem}", flush=True)
+            self.warned.add(problem)
+
+    def warn_of_gaps(self, packer: Packer) -> None:
+        for path in packer.unsaved:
+            self.warn(f"checkpoints can't hold {path}, so a resumed run won't get it back.")
+        scheduled = [scheduler.optimizer for scheduler in packer.found(LRScheduler).values()]
+        for path, optimizer in packer.found(Optimizer).items():
+            if "initial_lr" in optimizer.param_groups[0] and optimizer not in scheduled:
+                self.warn(f"the scheduler of {path} isn't kept on the agent, so a resumed run restarts it.")
+
+    def weights(self) -> dict[str, Any]:
+        """The agent's `state_dict`. What else it may need to act, such as a normaliser, rides along as `attributes`."""
+        weights = self.agent.state_dict()
+        weights.update(cpu_values(weights))
+        vars(weights)["attributes"] = self.acting_state.packer().packed
+        return weights
 
     def save(self, step: int, seconds: float) -> None:
         if not all(parameter.isfinite().all() for parameter in self.agent.parameters()):
             raise Refusal("NaN or infinity in the weights.")
         run_dir = self.args.run_dir
-        checkpoint = self.pack() | {"agent": self.agent.state_dict(), "steps": step, "seconds": seconds}
-        checkpoint["tables"] = {name: folder.read_table(run_dir, name) for name in folder.HEADERS}
-        if hasattr(self.buffer, "rows"):
-            in_use = self.buffer.rows[: self.buffer.steps].cpu()
-            checkpoint["rows"] = torch.from_numpy(in_use.numpy())  # a slice would be saved with all the other rows
+        packer = self.state.packer()
+        self.warn_of_gaps(packer)
+        moments = [optimizer.state_dict()["state"] for optimizer in packer.found(Optimizer).values()]
+        checkpoint = {
+            "agent": self.weights(),
+            "state": packer.packed,
+            "optimizers": [{index: cpu_values(values) for index, values in state.items()} for state in moments],
+            "steps": step,
+            "seconds": seconds,
+            "tables": {name: folder.read_table(run_dir, name) for name in folder.HEADERS},
+        }
+        if self.rows is not None:
+            in_use = max(int(self.buffer.steps), int(getattr(self.buffer, "size", 0)))
+            checkpoint["rows"] = torch.from_dlpack(self.rows[:in_use].cpu())  # no copy, and none of the other rows
         save_tensors(run_dir / "checkpoint.pt", checkpoint)
         save_tensors(run_dir / "model.pt", checkpoint["agent"])
 
     def load(self, checkpoint: dict[str, Any]) -> None:
-        if "state" in checkpoint:
-            unpacker = Unpacker(self.script, "cuda" if self.args.cuda else "cpu", self.elsewhere())
-            for name, owner in self.owners.items():
-                unpacker.unpack_attributes(checkpoint["state"].get(name, {}), owner, name)
-        else:
-            self.migrate(checkpoint)
+        dropped = self.state.load(checkpoint.get("state", {}))
         try:
             self.agent.load_state_dict(checkpoint["agent"])
+            if "rows" in checkpoint and self.rows is not None:
+                self.rows[: len(checkpoint["rows"])] = checkpoint["rows"]
         except RuntimeError as error:
-            raise Refusal("The checkpoint's networks aren't this script's. Choose another --run-dir.") from error
-        if "rows" in checkpoint:
-            self.buffer.rows[: len(checkpoint["rows"])] = checkpoint["rows"]
+            advice = "Resume with the script that its folder has a copy of, or choose another --run-dir."
+            raise Refusal(f"The checkpoint's networks or buffer don't fit this script. {advice}") from error
+        for path in dropped:
+            self.warn(f"this script has no place for the checkpoint's {path}.")
+        if "state" not in checkpoint:
+            self.migrate(checkpoint)
 
     def migrate(self, checkpoint: dict[str, Any]) -> None:
         """A checkpoint of release 0.1 has no `state`, and its other keys say what that would hold."""
-        packer = Packer(self.script, self.settings, self.elsewhere())
-        packer.pack_attributes(self.agent, "agent")
-        for optimizer, moments in zip(packer.optimizers.values(), checkpoint["optimizers"], strict=True):
+        optimizers = self.state.at_the_start.found(Optimizer).values()
+        for optimizer, moments in zip(optimizers, checkpoint["optimizers"], strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": copy.deepcopy(moments)})
         self.buffer.steps = checkpoint["steps"]
         self.buffer.size.fill_(len(checkpoint["rows"]))

@@ -4,6 +4,7 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, get_type_hints
 
+import numpy as np
 import psutil
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -40,16 +41,17 @@ def validate(args: Any, script: Script) -> None:
 def check_memory(args: Any, state_size: int, action_size: int) -> None:
     """Refuse what is certain to exceed the device's memory. The estimates are lower bounds."""
     memory = torch.cuda.mem_get_info()[0] if args.cuda else psutil.virtual_memory().total
-    layers = [state_size + action_size, *getattr(args, "hidden_sizes", ()), 1]
+    hidden_sizes = np.ravel(getattr(args, "hidden_sizes", None) or ()).tolist()
+    layers = [state_size + action_size, *hidden_sizes, 1]
     weights = sum(inputs * outputs for inputs, outputs in pairwise(layers))
-    batch_size = getattr(args, "batch_size", 1)
+    activations = getattr(args, "batch_size", 1) * sum(layers)
     floats = {
-        "buffer_size": args.buffer_size * (2 * state_size + action_size + 2),
-        "hidden_sizes": 2 * 4 * weights,  # an actor and a critic, each with its gradients and Adam's two moments
-        "batch_size": 2 * batch_size * sum(layers),
-        "num_noise_samples": batch_size * getattr(args, "num_noise_samples", 0) * sum(layers),
+        "--buffer-size": getattr(args, "buffer_size", 0) * (2 * state_size + action_size + 2),
+        "--hidden-sizes": 2 * 4 * weights,  # an actor and a critic, each with its gradients and Adam's two moments
+        "--batch-size": 2 * activations,
+        "--num-noise-samples or --batch-size": getattr(args, "num_noise_samples", 0) * activations,
     }
-    for setting, count in floats.items():
+    for flags, count in floats.items():
         if FLOAT_BYTES * count > memory:
             need = f"{FLOAT_BYTES * count / 1e9:,.0f} GB, and there are {memory / 1e9:,.0f}"
-            raise Refusal(f"With observations of size {state_size}, this run needs {need}. Cut {flag(setting)}.")
+            raise Refusal(f"With observations of size {state_size}, this run needs {need}. Cut {flags}.")

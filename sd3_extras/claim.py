@@ -1,11 +1,13 @@
 """Decide whether a run may use its folder, lock it, and record the run's settings and script there."""
 
 import json
+import re
 import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,26 @@ Config = dict[str, Any]
 ELSEWHERE = "Choose another --run-dir."
 
 
+def spelled_out(value: Any) -> Any:
+    """A stand-in for a value that JSON has no type for, which is the same in every process."""
+    if hasattr(value, "tolist"):  # numpy's and PyTorch's numbers and arrays
+        return value.tolist()
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    return re.sub(r" at 0x\w+>", ">", str(value))
+
+
+def as_recorded(value: Any) -> Any:
+    """A setting as it reads back from config.json."""
+    return json.loads(json.dumps(value, default=spelled_out))
+
+
 def describe(args: Any, script: Script) -> Config:
     """The content of config.json for a new run."""
     config = {"format_version": folder.FORMAT_VERSION, "algorithm": script.algorithm, "run_id": secrets.token_hex(4)}
-    text = json.dumps(config | asdict(args), default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
-    return json.loads(text)
+    return as_recorded(config | asdict(args))
 
 
 def recorded_config(run_dir: Path) -> Config | None:

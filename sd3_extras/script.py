@@ -32,10 +32,6 @@ class Script:
     def make_env(self, args: Any) -> Any:
         return self.names["make_env"](args)
 
-    def defines(self, value: Any) -> bool:
-        """Whether the value's class is one of the script's own."""
-        return type(value).__module__ == self.names["__name__"]
-
     def is_the_program(self) -> bool:
         """Whether Python was started on the script itself, so that no caller or debugger can have changed it."""
         files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]

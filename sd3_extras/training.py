@@ -16,7 +16,7 @@ import gymnasium as gym
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from sd3_extras import Refusal, checks, claim, environment, folder, speed, tracking
+from sd3_extras import Refusal, checks, claim, folder, speed, tracking, trial
 from sd3_extras.checkpoints import Checkpoints, load_tensors, roll_back, save_tensors
 from sd3_extras.script import Script
 from sd3_extras.settings import shareable
@@ -60,7 +60,6 @@ class Extras:
         args = self.args
         print("Settings:", ", ".join(f"{key}={value}" for key, value in shareable(asdict(args)).items()))
         self.checkpoints = Checkpoints(args, self.script, agent, buffer, env)
-        self.checkpoints.pack()  # so that what can't be saved is named at once
         if self.checkpoint:
             self.checkpoints.load(self.checkpoint)
         claim.record(args.run_dir, self.config, self.script)
@@ -91,7 +90,7 @@ class Extras:
             sys.stdout.flush()
             writer.flush()
         if args.snapshot_frequency and step % args.snapshot_frequency == 0:
-            save_tensors(args.run_dir / "snapshots" / f"{step}.pt", self.checkpoints.agent.state_dict())
+            save_tensors(args.run_dir / "snapshots" / f"{step}.pt", self.checkpoints.weights())
         time_is_up = episode_over and time.monotonic() - self.saved_at >= 60 * args.checkpoint_minutes
         if time_is_up or step == args.total_timesteps:
             writer.flush()
@@ -107,7 +106,7 @@ class Extras:
         self.finished = claim.inspect(args.run_dir, self.config, self.script)
         if self.finished:
             return
-        environment.try_out(args, self.script)
+        trial.try_out(args, self.script)
         if args.track:
             tracking.log_in()
 
@@ -181,7 +180,8 @@ class Extras:
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            raise self.script.error(f"{error.strerror}. Make room, and resume with {self.resume_flag()}") from error
+            problem = f"Can't write {error.filename or self.args.run_dir}: {error.strerror}"
+            raise self.script.error(f"{problem}. Make room, and resume with {self.resume_flag()}") from error
         except KeyboardInterrupt:
             if not self.script.is_the_program():
                 raise

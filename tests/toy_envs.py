@@ -1,7 +1,9 @@
 """Tiny environments with known answers, or with one awkward trait each. Use them as `toy_envs:NAME-v0`."""
 
 import copy
+import ctypes
 import itertools
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -17,6 +19,7 @@ SPACES = {
     "scalar": Box(-0.3, 0.7, ()),
     "float64": Box(0.1, 0.3, (2,), np.float64),
     "integer": Box(0, 9, (2,), np.int64),
+    "huge": Box(-np.finfo(np.float32).max, np.finfo(np.float32).max, (1,)),
     "unbounded": Box(0, np.inf, (1,)),
     "dict": Dict(b=Box(0, 1, (2, 2)), a=Discrete(3)),
     "tuple": Tuple([Box(0, 1, (2,)), Dict(x=MultiDiscrete([2, 3]))]),
@@ -115,7 +118,143 @@ class Finite(Toy):
         return np.zeros((6, 1), np.float32)[self.t]
 
 
-for cls in (Toy, Clock, Faulty, Sticky, Meddling, Finite):
+class Native(Toy):
+    """Hands its seed to C, as an int."""
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None and ctypes.c_int(seed).value != seed:
+            raise OverflowError(seed)
+        return super().reset(seed=seed)
+
+
+class Careless(Toy):
+    """Draws from a global generator, also as it is made. It may seed that generator itself."""
+
+    DRAW = {"numpy": np.random.rand, "python": random.random, "torch": lambda: torch.rand(()).item()}
+
+    def __init__(self, library, reseeds=False):
+        super().__init__()
+        self.draw = self.DRAW[library]
+        self.reseeds = reseeds
+        self.offset = self.draw()
+
+    def reset(self, *, seed=None, options=None):
+        if self.reseeds and seed is not None:
+            torch.manual_seed(seed)
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.float32([self.draw() - self.offset])
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.draw() + self.offset + action.item(), *rest
+
+
+class Unseeded(Toy):
+    """Draws from a generator that no seed reaches."""
+
+    def observe(self):
+        return np.float32([random.SystemRandom().random()])
+
+
+class Outdated(Toy):
+    """Breaks one of gymnasium's rules."""
+
+    def __init__(self, fault):
+        super().__init__()
+        self.fault = fault
+        if fault == "no seed":
+            self.reset = lambda: Toy.reset(self)
+        if fault == "no space":
+            del self.observation_space
+        if fault == "missing key":
+            self.observation_space = Dict(x=SPACES["unit"], y=SPACES["unit"])
+
+    def reset(self, **options):
+        observation, info = super().reset(**options)
+        results = {
+            "no info": observation,
+            "wrong size": (np.zeros(3, np.float32), info),
+            "missing key": ({"x": observation}, info),
+        }
+        return results.get(self.fault, (observation, info))
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = super().step(action)
+        results = {
+            "four results": (observation, reward, terminated, info),
+            "vector reward": (observation, np.ones(2), terminated, truncated, info),
+            "no reward": (observation, None, terminated, truncated, info),
+            "later wrong size": (np.zeros(3, np.float32), reward, terminated, truncated, info),
+            "info is None": (observation, reward, terminated, truncated, None),
+        }
+        return results.get(self.fault, (observation, reward, terminated, truncated, info))
+
+
+class Buggy(Toy):
+    """Raises an error in its own code."""
+
+    def __init__(self, where, error):
+        super().__init__()
+        self.where = where
+        self.error = error
+        self.bug("constructor")
+
+    def bug(self, where):
+        if where == self.where:
+            raise self.error("a bug of its own")
+
+    def step(self, action):
+        self.bug("step")
+        return super().step(action)
+
+
+class Exclusive(Toy):
+    """Its simulator allows one instance at a time."""
+
+    in_use = False
+
+    def __init__(self):
+        super().__init__()
+        if Exclusive.in_use:
+            raise RuntimeError("the simulator is running already")
+        Exclusive.in_use = True
+
+    def close(self):
+        Exclusive.in_use = False
+
+
+class Shared(Toy):
+    """All its instances move one body, as with PyBullet's default connection."""
+
+    position = 0.0
+
+    def reset(self, **options):
+        Shared.position = 0.0
+        return super().reset(**options)
+
+    def observe(self):
+        return np.float32([Shared.position])
+
+    def step(self, action):
+        Shared.position += action.item() / 10
+        return super().step(action)
+
+
+class Centred(gym.ObservationWrapper):
+    """A home-made normaliser."""
+
+    mean = 0.0
+
+    def observation(self, observation):
+        self.mean += (observation - self.mean) / 100
+        return observation - self.mean
+
+
+for wrapper in (gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Centred):
+    gym.register(f"{wrapper.__name__}-v0", lambda wrapper=wrapper: wrapper(gym.make("Pendulum-v1")))
+for cls in (Toy, *Toy.__subclasses__(), Sticky):
     gym.register(f"{cls.__name__}-v0", f"toy_envs:{cls.__name__}", max_episode_steps=5)
 gym.register("Unlimited-v0", "toy_envs:Toy")
 gym.register("ns/Toy-v0", "toy_envs:Toy", max_episode_steps=5)

@@ -1,5 +1,6 @@
 """Rebuild a run's agent by importing the script that trained it."""
 
+import copy
 import importlib.util
 import itertools
 import sys
@@ -7,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,8 +21,10 @@ from sd3_benchmark import BenchmarkError
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS, algorithm_of, find_script, import_script
 from sd3_extras import Refusal, code, folder
-from sd3_extras.checkpoints import load_attributes, load_tensors
-from sd3_extras.environment import randomness_kept, seed_globals, wrappers
+from sd3_extras.checkpoints import load_tensors, load_weights
+from sd3_extras.checks import validate
+from sd3_extras.claim import as_recorded
+from sd3_extras.environment import Tap, randomness_kept, seed_globals, wrappers
 from sd3_extras.script import Script
 
 
@@ -65,6 +69,20 @@ def refuse_code_in(run: Run) -> None:
             raise BenchmarkError(f"{run.env_id} would run code from {run.folder}. Move the module out if you trust it.")
 
 
+def to_state(layers: list[gym.Wrapper], observation: Any) -> Any:
+    for layer in reversed(layers):
+        if isinstance(layer, gym.ObservationWrapper):
+            observation = layer.observation(observation)
+    return observation
+
+
+def to_units(layers: list[gym.Wrapper], action: Any) -> Any:
+    for layer in layers:
+        if isinstance(layer, gym.ActionWrapper):
+            action = layer.action(action)
+    return action
+
+
 class Policy:
     """A trained agent on the CPU. `act` and `value` take an observation as the environment gives it."""
 
@@ -72,29 +90,59 @@ class Policy:
         self.run = run
         self.path = choose_script(run, scripts)
         self.script = import_script(self.path)
-        settings = {flag.name: run.config[flag.name] for flag in fields(self.script.Args) if flag.name in run.config}
-        self.args = self.script.resolve(self.script.Args(**settings | {"cuda": False}))
+        self.args = self.recorded_args()
         if ":" in run.env_id and "" not in sys.path:
             sys.path.append("")  # as in training, but before the check
         refuse_code_in(run)
 
-        with randomness_kept(), torch.random.fork_rng(devices=[]):
-            with self.make_env() as env:
-                self.state_size = gym.spaces.flatdim(env.observation_space)
-                action_size = gym.spaces.flatdim(env.action_space)
-            self.wrappers = self.own_wrappers(env)
-            self.agent = self.script.Agent(self.args, self.state_size, action_size)
+        with randomness_kept(), self.make_env(run.seed) as env:
+            self.state_size = gym.spaces.flatdim(env.observation_space)
+            self.action_size = gym.spaces.flatdim(env.action_space)
+        self.layers = list(wrappers(env))
         self.load(step)
 
-    def own_wrappers(self, env: gym.Env) -> list[gym.Wrapper]:
+    def recorded_args(self) -> Any:
+        """The run's settings in their own types. A default stands as it is, since JSON can't hold every value."""
+        config = self.run.config | {"cuda": False}
+        settings = {}
+        for flag in fields(self.script.Args):
+            if flag.init and flag.name in config and config[flag.name] != as_recorded(flag.default):
+                settings[flag.name] = config[flag.name]
+        with self.plain_errors():
+            args = self.script.resolve(self.script.Args(**settings))
+            validate(args, Script(vars(self.script)))
+        return args
+
+    @cached_property
+    def wrappers(self) -> list[gym.Wrapper]:
         """Those that the script added, outermost first. They translate between the agent and the environment."""
-        layers = list(wrappers(env))
-        spec = env.unwrapped.spec
-        if spec is None:
-            return layers
-        with gym.make(spec.id, **self.args.env_kwargs) as registered:
-            given = list(wrappers(registered))
-        return layers[: len(layers) - len(given)]
+        own = self.layers
+        spec = own[0].unwrapped.spec
+        with randomness_kept():
+            if spec:
+                with gym.make(spec.id, **self.args.env_kwargs | spec.kwargs) as registered:
+                    own = own[: len(own) - len(list(wrappers(registered)))]
+            if not (code.is_released(self.path.read_bytes()) or self.translate_rightly(own)):
+                problem = f"A wrapper in the make_env of {self.path} needs more than one observation or action."
+                raise BenchmarkError(f"{problem} Step policy.make_env(), and act on it with policy.agent.act.")
+        return own
+
+    def translate_rightly(self, own: list[gym.Wrapper]) -> bool:
+        """Whether these wrappers, given one observation or action alone, do to it what they would in an episode."""
+        with self.make_env(0) as env:
+            innermost = list(wrappers(env))[len(own) - 1]
+            tap = Tap(innermost.env)
+            innermost.env = tap
+            env.reset(seed=0)
+            for amount in (0.3, -0.6):
+                action = np.full(self.action_size, amount, np.float32)
+                state, _, terminated, truncated, _ = env.step(action)
+                same_state = np.array_equal(state, to_state(own, tap.last_observation))
+                if not (same_state and np.array_equal(tap.last_action, to_units(own, action))):
+                    return False
+                if terminated or truncated:
+                    break
+        return True
 
     @contextmanager
     def plain_errors(self) -> Iterator[None]:
@@ -119,32 +167,25 @@ class Policy:
         if not path.exists():
             advice = "Wait for a checkpoint." if step is None else "Train with a --snapshot-frequency that divides it."
             raise BenchmarkError(f"There is no {path}. {advice}")
-        checkpoint = self.run.folder / "checkpoint.pt"
-        with self.plain_errors():
+        with randomness_kept(), self.plain_errors():
             weights = load_tensors(path)
-            if step is None and checkpoint.exists() and not code.is_released(self.path.read_bytes()):
-                load_attributes(self.agent, load_tensors(checkpoint), Script(vars(self.script)))  # acting may use them
+            seed_globals(self.run.seed)
+            self.agent = self.script.Agent(copy.deepcopy(self.args), self.state_size, self.action_size)
         try:
-            self.agent.load_state_dict(weights)
+            load_weights(self.agent, weights, Script(vars(self.script)))
         except RuntimeError as error:
             raise BenchmarkError(f"{path} is from another script than {self.path}. See --script.") from error
         self.agent.requires_grad_(False).eval()
 
     def state(self, observation: Any) -> Tensor:
-        for wrapper in reversed(self.wrappers):
-            if isinstance(wrapper, gym.ObservationWrapper):
-                observation = wrapper.observation(observation)
-        if np.shape(observation) != (self.state_size,):
-            raise ValueError(f"Expected one observation of {self.state_size} numbers, not {np.size(observation)}.")
-        return torch.from_numpy(observation)
+        state = to_state(self.wrappers, observation)
+        if np.shape(state) != (self.state_size,):
+            raise ValueError(f"Expected one observation of {self.state_size} numbers, not {np.size(state)}.")
+        return torch.from_numpy(state)
 
     def act(self, observation: Any) -> np.ndarray:
         """The action without noise, in the environment's own units."""
-        action = self.agent.act(self.state(observation)).numpy()
-        for wrapper in self.wrappers:
-            if isinstance(wrapper, gym.ActionWrapper):
-                action = wrapper.action(action)
-        return action
+        return to_units(self.wrappers, self.agent.act(self.state(observation)).numpy())
 
     def value(self, observation: Any) -> float:
         """The critic's estimate for that action."""
