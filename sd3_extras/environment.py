@@ -2,13 +2,21 @@
 
 import copy
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+
+
+def find_modules_in_working_folder(env_id: str) -> None:
+    """The MODULE of MODULE:ID may lie there."""
+    if ":" in env_id and str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:

@@ -1,11 +1,9 @@
 """Try an environment out for a few steps, and refuse one that would fail or mislead later."""
 
 import difflib
-import sys
 import traceback
 import warnings
 from collections.abc import Iterator
-from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from sd3_extras import Refusal, code
 from sd3_extras.checks import check_memory
-from sd3_extras.environment import Tap, randomness_kept, seed_globals, wrappers
+from sd3_extras.environment import Tap, find_modules_in_working_folder, randomness_kept, seed_globals, wrappers
 from sd3_extras.script import Script
 
 TRIAL_STEPS = 5
@@ -188,8 +186,7 @@ def check_running_statistics(args: Any, script: Script) -> None:
 
 
 def try_out(args: Any, script: Script) -> None:
-    if ":" in args.env_id and str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # MODULE may lie in the working folder
+    find_modules_in_working_folder(args.env_id)
     with warnings.catch_warnings(action="ignore"):  # a refusal says it better, and training would repeat them
         seed_globals(0)
         with make(args, script) as env:

@@ -22,28 +22,18 @@ IMMUTABLE_TYPE = 1 << 8  # the flag of a class that is written in C
 LIBRARY_FOLDERS = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
 
 
-def is_ours(definition: Any) -> bool:
-    return str(getattr(definition, "__module__", "")).startswith("sd3_extras.")
-
-
-def class_of(value: Any) -> type:
-    """The class as the script made it, whatever a speed-up has put in its place."""
-    kind = type(value)
-    return kind.__base__ if is_ours(kind) and kind.__base__ else kind
-
-
 @cache
 def is_library(module_name: str) -> bool:
     file = getattr(sys.modules.get(module_name), "__file__", None)
     if file is None:
         return module_name != "__main__"  # which has no file in a notebook
-    return any(Path(file).is_relative_to(folder) for folder in LIBRARY_FOLDERS)
+    return module_name.startswith("sd3_extras.") or any(Path(file).is_relative_to(folder) for folder in LIBRARY_FOLDERS)
 
 
 def is_users(definition: Any, script: Script) -> bool:
     """Whether a class or a function comes from the script, or from other code that isn't installed."""
     module_name = str(getattr(definition, "__module__", ""))
-    return module_name == script.names["__name__"] or not (is_library(module_name) or is_ours(definition))
+    return module_name == script.names["__name__"] or not is_library(module_name)
 
 
 def can_build(kind: type, script: Script) -> bool:

@@ -136,7 +136,7 @@ class Packer:
         return {
             "kind": "tensor",
             "data": on_cpu(tensor),
-            "gradient": None if gradient is None else gradient.detach().cpu(),
+            "gradient": None if gradient is None else gradient.detach().to("cpu", copy=True),
             "learns": learns,
             "parameter": isinstance(tensor, nn.Parameter),
             "stays_on_cpu": tensor.device.type != self.device,
@@ -158,7 +158,7 @@ class Packer:
         return [item if type(item) in NUMBERS else self.pack(item, f"{path}[{i}]") for i, item in enumerate(items)]
 
     def pack_object(self, value: Any, path: str, in_place: bool) -> dict[str, Any]:
-        kind = classes.class_of(value)
+        kind = type(value)
         can_build = classes.can_build(kind, self.script) and not has_hooks(value)
         if not classes.is_transparent(kind) or not (can_build or (in_place and not isinstance(value, tuple))):
             raise CantSave

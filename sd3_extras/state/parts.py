@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from sd3_extras.script import Script
-from sd3_extras.state.classes import class_of, is_ours, is_users
+from sd3_extras.state.classes import is_users
 
 NUMBERS = {bool, int, float, complex}
 PLAIN = NUMBERS | {type(None), str, torch.Size, torch.dtype, torch.device}  # `torch.load` takes these as they are
@@ -69,7 +69,7 @@ def form(value: Any) -> Any:
         return [type(value), value]
     if isinstance(value, Tensor | np.ndarray):
         return [type(value), value.shape, value.dtype]
-    return class_of(value)
+    return type(value)
 
 
 def named_constants(script: Script) -> dict[str, Part]:
@@ -106,7 +106,7 @@ def attributes(owner: Any) -> dict[str, Any]:
     found = {}
     for name, value in instance_variables(owner).items():
         wraps_a_method = callable(value) and inspect.isroutine(getattr(type(owner), name, None))
-        if not (wraps_a_method or is_ours(value)):
+        if not wraps_a_method:
             found[name] = value
     match owner:
         case nn.Module():

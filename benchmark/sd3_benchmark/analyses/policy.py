@@ -3,7 +3,6 @@
 import copy
 import importlib.util
 import itertools
-import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -24,7 +23,7 @@ from sd3_extras import Refusal, code, folder
 from sd3_extras.checkpoints import load_tensors, load_weights
 from sd3_extras.checks import validate
 from sd3_extras.claim import as_recorded
-from sd3_extras.environment import Tap, randomness_kept, seed_globals, wrappers
+from sd3_extras.environment import Tap, find_modules_in_working_folder, randomness_kept, seed_globals, wrappers
 from sd3_extras.script import Script
 
 
@@ -91,8 +90,7 @@ class Policy:
         self.path = choose_script(run, scripts)
         self.script = import_script(self.path)
         self.args = self.recorded_args()
-        if ":" in run.env_id and "" not in sys.path:
-            sys.path.append("")  # as in training, but before the check
+        find_modules_in_working_folder(run.env_id)
         refuse_code_in(run)
 
         with randomness_kept(), self.make_env(run.seed) as env:
