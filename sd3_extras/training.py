@@ -91,6 +91,10 @@ class Extras:
             writer.flush()
         if args.snapshot_frequency and step % args.snapshot_frequency == 0:
             save_tensors(args.run_dir / "snapshots" / f"{step}.pt", self.checkpoints.weights())
+        if episode_over and args.speedups != "off" and not args.cuda:
+            # A network that training has made gets the speed-ups here, as it would from a resume, to round alike.
+            speed.arithmetic.spare_narrow_layers(self.checkpoints.agent)
+            speed.sweep.attach(self.checkpoints.agent)
         time_is_up = episode_over and time.monotonic() - self.saved_at >= 60 * args.checkpoint_minutes
         if time_is_up or step == args.total_timesteps:
             writer.flush()

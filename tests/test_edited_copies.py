@@ -211,6 +211,20 @@ def test_an_edited_agent_resumes_exactly_and_loads_as_it_was(agent, capsys):
     assert Path("run/model.pt").stat().st_size < 200_000  # a buffer's million rows would take 36 MB
 
 
+def test_critics_that_replace_others_get_the_same_speed_ups_with_and_without_a_resume(capsys):
+    sd3 = SCRIPTS["sd3"]
+
+    class Renewed(sd3.Agent):
+        def update(self, buffer):
+            if buffer.steps == 25:
+                self.critics[0] = sd3.Critic(3, 1, self.args.hidden_sizes)
+                self.target_critics[0] = copy.deepcopy(self.critics[0])
+                self.critic_optimizers[0] = torch.optim.Adam(self.critics[0].parameters())
+            return super().update(buffer)
+
+    assert_resumes_exactly(copy_of("sd3", Agent=Renewed), capsys, hidden_sizes=(400, 300), batch_size=100)
+
+
 def test_a_scheduler_ends_at_its_last_rate_after_a_resume(capsys):
     rates = []
 
