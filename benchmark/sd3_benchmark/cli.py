@@ -19,6 +19,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "check": Command("checking.check", "test that your copy of a script repeats, resumes, replays and loads", True),
     "run": Command("launching.sweep", "train a grid of algorithms, environments and seeds, here or on SLURM", True),
     "experiment": Command("launching.experiments", "train one of the paper's experiments, and draw its figures", True),
     "compare": Command("results.compare", "tables and learning curves from run folders and other code's results"),
