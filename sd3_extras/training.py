@@ -16,12 +16,15 @@ import gymnasium as gym
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from sd3_extras import Refusal, checks, claim, folder, speed, tracking, trial
+from sd3_extras import Refusal, checks, claim, folder, speed, trial
 from sd3_extras.checkpoints import Checkpoints, load_tensors, roll_back, save_tensors
 from sd3_extras.script import Script
 from sd3_extras.settings import shareable
+from sd3_extras.tracking import client, uploading
+from sd3_extras.tracking.follower import Follower
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+FIRST_TRACKED_SECONDS = 10  # with --track, the wait for a start's first checkpoint
 
 
 def is_disk_full(error: BaseException | None) -> bool:
@@ -36,7 +39,8 @@ class Extras:
         self.script = Script(names)
         self.finished = False  # whether there is nothing to train
         self.evaluation_due = False  # whether the step at which training starts has yet to be evaluated
-        self.wandb: Any = None  # with --track, has the `log` of a wandb run
+        self.wandb = None  # the script logs to its folder alone, and wandb follows the folder
+        self.follower: Follower | None = None
         self.origin = time.monotonic()  # when training began, had it never stopped
         self.step = 0
         self.training = False
@@ -47,6 +51,8 @@ class Extras:
         with ExitStack() as stack:
             stack.enter_context(self.plain_errors())
             self.prepare(stack)
+            if self.finished and self.args.track:
+                self.upload()
             self.stack = stack.pop_all()
         if self.finished:
             print(f"{self.args.run_dir} is finished. Raise --total-timesteps to go on.")
@@ -62,13 +68,16 @@ class Extras:
         self.checkpoints = Checkpoints(args, self.script, agent, buffer, env)
         if self.checkpoint:
             self.checkpoints.load(self.checkpoint)
+        if args.track:
+            self.config |= client.agents_choice()
         claim.record(args.run_dir, self.config, self.script)
         if args.track:
-            self.wandb = self.stack.enter_context(tracking.tracked(args.run_dir, self.config))
+            self.follower = self.stack.enter_context(Follower(args.run_dir, self.config, self.step))
 
         self.start = self.step
-        self.saved_at = time.monotonic()
-        self.origin = self.saved_at - (self.checkpoint["seconds"] if self.checkpoint else 0)
+        self.started_at = time.monotonic()
+        self.saved_at = self.started_at
+        self.origin = self.started_at - (self.checkpoint["seconds"] if self.checkpoint else 0)
         self.checkpoint = None  # which closes its file
         evaluated = folder.has_evaluation(folder.read_table(args.run_dir, "eval.csv"), self.step)
         on_the_grid = self.step % args.eval_frequency == 0 and self.step < args.total_timesteps
@@ -95,12 +104,21 @@ class Extras:
             # A network that training has made gets the speed-ups here, as it would from a resume, to round alike.
             speed.arithmetic.spare_narrow_layers(self.checkpoints.agent)
             speed.sweep.attach(self.checkpoints.agent)
-        time_is_up = episode_over and time.monotonic() - self.saved_at >= 60 * args.checkpoint_minutes
+        time_is_up = episode_over and time.monotonic() - self.saved_at >= self.checkpoint_seconds()
         if time_is_up or step == args.total_timesteps:
             writer.flush()
             self.checkpoints.save(step, time.monotonic() - self.origin)
+            if self.follower:
+                self.follower.checkpoint_saved(step)
             self.saved_at = time.monotonic()
         self.step = step
+
+    def checkpoint_seconds(self) -> float:
+        """wandb gets a step once it is in a checkpoint, so a tracked run's waits start short, and double."""
+        usual = 60 * self.args.checkpoint_minutes
+        if not self.follower:
+            return usual
+        return min(usual, max(FIRST_TRACKED_SECONDS, self.saved_at - self.started_at))
 
     def prepare(self, stack: ExitStack) -> None:
         args = self.args
@@ -112,7 +130,7 @@ class Extras:
             return
         trial.try_out(args, self.script)
         if args.track:
-            tracking.log_in()
+            client.log_in()
 
         stack.enter_context(claim.locked(args.run_dir))
         self.finished = claim.inspect(args.run_dir, self.config, self.script)  # again, now that nobody else can write
@@ -136,11 +154,19 @@ class Extras:
         roll_back(run_dir, checkpoint)
         if self.step == old["total_timesteps"] < end:  # an extension keeps the weights of the old end
             save_tensors(run_dir / "snapshots" / f"{self.step}.pt", checkpoint["agent"])
-        self.config["run_id"] = old.get("run_id", self.config["run_id"])
+        self.config |= uploading.inherited(old, self.args)
         self.checkpoint = checkpoint
         self.finished = folder.is_finished(run_dir, end)
         if self.finished:
             folder.write(run_dir / "config.json", json.dumps(old | {"total_timesteps": end}, indent=2).encode())
+
+    def upload(self) -> None:
+        """--track on a finished run sends what wandb lacks of it."""
+        client.log_in()
+        run_dir = self.args.run_dir
+        old = json.loads((run_dir / "config.json").read_bytes())
+        place = uploading.Place.of(self.config | uploading.inherited(old, self.args))
+        uploading.upload(run_dir, place, before=old["total_timesteps"] + 1)
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
@@ -150,7 +176,7 @@ class Extras:
         if old:
             claim.clear(run_dir, old["algorithm"])
             if not claim.differences(old, self.config):
-                self.config["run_id"] = old.get("run_id", self.config["run_id"])
+                self.config |= uploading.inherited(old, self.args)
         claim.record(run_dir, self.config, self.script)
         for name, header in folder.HEADERS.items():
             folder.write(run_dir / name, header.encode())

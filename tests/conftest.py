@@ -5,9 +5,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+import stand_in
 from helpers import SCRIPTS
 
-os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_BASE_URL": "http://127.0.0.1:9"}
+for variable in [variable for variable in os.environ if variable.startswith("WANDB_")]:
+    del os.environ[variable]
+os.environ |= stand_in.environment("http://127.0.0.1:9") | {"WANDB_MODE": "offline"}
 signal.signal(signal.SIGINT, signal.default_int_handler)  # under `pytest &`, subprocesses would ignore Ctrl-C
 torch.set_num_threads(1)
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -23,6 +26,13 @@ def in_empty_folder(tmp_path, monkeypatch):
 def name(request):
     """Each algorithm in turn."""
     return request.param
+
+
+@pytest.fixture
+def service(tmp_path, monkeypatch):
+    """A stand-in for wandb, to which this process and its children are logged in."""
+    with stand_in.serving(tmp_path, monkeypatch) as server:
+        yield server
 
 
 def pytest_runtest_setup(item):

@@ -12,10 +12,10 @@ from gymnasium.utils.env_checker import check_env
 import movecar_env
 from helpers import SCRIPTS, TINY, command, execute, flags, load, make_agent, run_main, train
 from sd3_benchmark import load_policy
-from sd3_benchmark.results.report import PAPER_ENVS
+from sd3_benchmark.launching.experiments import EIGHT_ENVS
 from toy_envs import SPACES, Toy
 
-EVERY_ENV = [*PAPER_ENVS, *(env.replace("-v4", "-v5") for env in PAPER_ENVS if "-v4" in env), "MoveCar-v0"]
+EVERY_ENV = [*EIGHT_ENVS, *(env.replace("-v4", "-v5") for env in EIGHT_ENVS if "-v4" in env), "MoveCar-v0"]
 
 
 @pytest.mark.parametrize("env_id", EVERY_ENV)

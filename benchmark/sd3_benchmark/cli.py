@@ -10,6 +10,7 @@ import tyro
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.console import outlets
+from sd3_extras import Refusal
 
 
 class Command(NamedTuple):
@@ -23,7 +24,8 @@ COMMANDS = {
     "run": Command("launching.sweep", "train a grid of algorithms, environments and seeds, here or on SLURM", True),
     "experiment": Command("launching.experiments", "train one of the paper's experiments, and draw its figures", True),
     "compare": Command("results.compare", "tables and learning curves from run folders and other code's results"),
-    "report": Command("results.report", "build the wandb report"),
+    "upload": Command("publishing.upload", "send wandb what it lacks of run folders, tracked or not"),
+    "report": Command("publishing.report", "publish a wandb report with the tables and curves of compare"),
     "evaluate": Command("analyses.evaluate", "play a trained policy, and record videos"),
     "bias": Command("analyses.bias", "the critic's estimate against the true value, over training"),
     "landscape": Command("analyses.landscape", "the actor's loss around and between two runs' policies"),
@@ -57,7 +59,7 @@ def main(argv: list[str] | None = None) -> None:
     try:
         with outlets():
             dispatch(sys.argv[1:] if argv is None else argv)
-    except (BenchmarkError, OSError) as error:
+    except (BenchmarkError, Refusal, OSError) as error:
         sys.exit(str(error))
     except KeyboardInterrupt:
         sys.exit(130)

@@ -14,9 +14,11 @@ from sd3_benchmark.launching.flags import whole_number
 from sd3_benchmark.launching.grid import Grid
 from sd3_benchmark.launching.job import Job
 from sd3_benchmark.launching.stages import Request, Stage, carry_out
+from sd3_benchmark.publishing import report, upload
 from sd3_benchmark.results import compare, paper
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import algorithm_of
+from sd3_extras.tracking import client
 
 MUJOCO_TASKS = ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")
 BOX2D_ENVS = ("BipedalWalker-v3", "LunarLanderContinuous-v3")
@@ -145,11 +147,15 @@ EXPERIMENTS: dict[str, Callable[[Request], list[Stage]]] = {
 }
 
 
-def end_with_report(request: Request, jobs: list[Job]) -> None:
-    """The last act of an experiment that ran with --track."""
-    command = ["sd3-benchmark", "report", "--env-ids", *dict.fromkeys(job.env_id for job in jobs)]
-    command += [word for flag in request.flags if flag.setting.startswith("wandb_") for word in flag.words]
-    print(f"For the wandb report: {shlex.join(command)}")
+def end_with_report(request: Request, jobs: list[Job], name: str) -> None:
+    """The last act of an experiment that ran with --track. The upload makes up for any outage."""
+    if client.is_online():
+        folders = tuple(job.folder for job in jobs)
+        upload.main(upload.Args(folders))
+        report.main(report.Args(folders, title=f"sd3-rl: {name}"))
+    else:
+        folder = shlex.quote(str(request.args.out))
+        print(f"For the wandb report, run `wandb sync` and `sd3-benchmark report {folder}` where wandb is online.")
 
 
 def main(args: Args, flags: list[str]) -> None:
@@ -157,4 +163,4 @@ def main(args: Args, flags: list[str]) -> None:
     stages = EXPERIMENTS[args.name](request)
     carry_out(stages, request.args)
     if "--track" in flags and not request.args.dry_run:
-        end_with_report(request, [job for stage in stages for job in stage.jobs])
+        end_with_report(request, [job for stage in stages for job in stage.jobs], args.name)

@@ -1,40 +1,19 @@
 """Read a folder of TensorBoard's event files."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
-from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.results.runs import Series
 from sd3_benchmark.results.sources.result import LeftOut
-
-
-class Point(NamedTuple):
-    tag: str
-    step: int
-    value: float
-    wall_time: float
-
-
-def events_in(folder: Path) -> Iterator[Any]:
-    """Every event, with the files in the order in which they were begun."""
-    begun = {}
-    for path in folder.glob("*tfevents*"):
-        first = next(LegacyEventFileLoader(str(path)).Load(), None)
-        if first is not None:
-            begun[path] = first.wall_time
-    for path in sorted(begun, key=begun.__getitem__):
-        yield from LegacyEventFileLoader(str(path)).Load()
+from sd3_extras.events import EventReader, Point
 
 
 def first_text(folder: Path, tag: str) -> str:
     """The text that was logged under this tag before any scalar, if there is one."""
-    for event in events_in(folder):
+    for event in EventReader(folder).new_events():
         for value in event.summary.value:
             if value.tag == f"{tag}/text_summary":
                 return value.tensor.string_val[0].decode(errors="replace")
@@ -50,14 +29,7 @@ class Scalars:
 
     @classmethod
     def read(cls, folder: Path) -> "Scalars":
-        points: list[Point] = []
-        for event in events_in(folder):
-            if event.session_log.status == SessionLog.START:  # a resumed run does these steps again
-                points = [point for point in points if point.step < event.step]
-            for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    points.append(Point(value.tag, event.step, value.simple_value, event.wall_time))
-        return cls(folder, points)
+        return cls(folder, EventReader(folder).points_after([]))
 
     @property
     def last_step(self) -> int:

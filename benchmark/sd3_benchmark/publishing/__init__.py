@@ -1,0 +1,1 @@
+"""Publish runs in wandb, and reports on them."""
