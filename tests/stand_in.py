@@ -114,6 +114,8 @@ class StandIn(ThreadingHTTPServer):
         if path == "/graphql":
             return {"data": self.graphql(**json.loads(body))}
         if match := re.fullmatch(f"/files/{ENTITY}/(.+)/(.+)/file_stream", path):
+            if "file_stream" in self.forbidden:
+                raise Failure(403, "permission denied")
             self.runs[match.groups()].take(json.loads(body))
             return {"exitcode": None, "limits": {}}
         if method == "PUT":

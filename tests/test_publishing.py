@@ -2,14 +2,16 @@
 
 import json
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 from statistics import fmean
 
 import pytest
+import wandb
 
 from fake_results import fake_run, unrendered, written_curves  # noqa: F401
-from helpers import SCRIPTS, TESTS, TINY, benchmark, contents, flags, stopped_at, train
+from helpers import SCRIPTS, TESTS, TINY, benchmark, contents, execute, flags, stopped_at, train
 from sd3_extras import claim
 from sd3_extras.tracking.description import Description
 from stand_in import ENTITY, HeldRun
@@ -100,6 +102,16 @@ def test_a_copy_of_a_folder_does_not_undo_the_extension_of_the_original(service)
     fake_run(10, folder="runs/old", run_id="a")
     benchmark("upload", "runs")
     assert (service.run.config["total_timesteps"], service.run.summary["global_step"]) == (150, 150)
+
+
+def test_upload_fails_where_the_history_does_not_arrive_and_works_when_repeated(service, monkeypatch):
+    monkeypatch.setenv("WANDB_INIT_TIMEOUT", "2")
+    made_up("a", 10)
+    service.forbidden = {"file_stream"}
+    assert "wandb doesn't show all of runs/a" in refusal("upload", "runs")
+    service.forbidden = set()
+    benchmark("upload", "runs")
+    assert service.run.points(EVALUATION) == [(0, 0), (50, 5), (100, 10)]
 
 
 def test_upload_takes_a_folder_of_format_1(service):
@@ -247,3 +259,17 @@ def test_an_experiment_with_track_ends_with_a_report_on_its_own_runs(service, un
     (grid,) = sections(service)["MoveCar-v0"]
     for panel in grid["metadata"]["panelBankSectionConfig"]["panels"]:
         assert run.points(*panel["config"]["metrics"])
+
+
+@pytest.mark.slow
+def test_offline_an_experiment_names_the_commands_that_make_its_report(service, unrendered, capsys, monkeypatch):  # noqa: F811
+    with monkeypatch.context() as offline:
+        offline.setenv("WANDB_MODE", "offline")
+        benchmark("experiment", "movecar", *flags(**TINY, total_timesteps=120, algorithms="sd2", seeds=0), "--track")
+        assert "`wandb sync` and `sd3-benchmark report runs/movecar`" in capsys.readouterr().out
+        assert "offline" in refusal("upload", "runs") and not service.traffic
+    wandb.teardown()
+    output, status = execute([sys.executable, "-m", "wandb", "sync", "--yes"])
+    assert status == 0, output
+    benchmark("report", "runs/movecar")
+    assert list(drawn(service)) == [("MoveCar-v0", "SD2, n = 1")]
