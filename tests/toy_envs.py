@@ -118,6 +118,20 @@ class Finite(Toy):
         return np.zeros((6, 1), np.float32)[self.t]
 
 
+class Goal(Toy):
+    """Its first episode succeeds, and no later one."""
+
+    episodes = 0
+
+    def reset(self, **options):
+        self.episodes += 1
+        return super().reset(**options)
+
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, {"is_success": self.episodes == 1}
+
+
 class Native(Toy):
     """Hands its seed to C, as an int."""
 

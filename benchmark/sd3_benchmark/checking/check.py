@@ -1,5 +1,6 @@
 """`sd3-benchmark check`: test a copy of a script, and an environment, before a long run."""
 
+import re
 import tempfile
 import textwrap
 import traceback
@@ -41,6 +42,8 @@ FROZEN = (
     "`act` or `update` reads a Python value that changes, such as a schedule, and a replay keeps its first value. "
     "Hold it in a tensor and change that in place, or leave --speedups at auto."
 )
+NOTICED_ON_A_CPU_ALONE = re.compile("gives other numbers|reads a tensor's value|shape depends on data")
+UNSAFE_ON_A_GPU = "A CPU notices that, but a CUDA graph would fail or go wrong. On a GPU, leave --speedups at auto."
 NOT_IN_WEIGHTS = "acting depends on something that isn't kept on the agent, or `evaluate` plays in a way of its own."
 ROUNDING = 1e-4  # of a return
 
@@ -150,6 +153,8 @@ class Checker:
         difference = self.difference(self.replayed)
         if difference:
             return differed(REPLAYS, difference, FROZEN, warnings)
+        if any(NOTICED_ON_A_CPU_ALONE.search(line) for line in warnings):
+            return Verdict(REPLAYS, "FAIL", [*warnings, UNSAFE_ON_A_GPU])
         return Verdict(REPLAYS, "PASS", warnings)
 
     def loads(self) -> Verdict:
