@@ -212,6 +212,25 @@ def test_a_value_that_training_left_alone_follows_the_new_start():
     assert [agent.device, agent.end, agent.done] == ["cpu", 200, 7]
 
 
+def test_what_training_deleted_stays_deleted():
+    def change(agent):
+        del agent.warming_up
+        del agent.ensemble[0]
+
+    make = setting(warming_up=True, ensemble=lambda: nn.ModuleList([nn.Linear(1, 1), nn.Linear(2, 2)]))
+    agent, _ = resumed(make, change)
+    assert not hasattr(agent, "warming_up")
+    assert [layer.weight.shape for layer in agent.ensemble] == [(2, 2)]
+
+
+def test_a_librarys_new_object_that_cant_be_saved_whole_is_named_and_left_out():
+    def change(agent):
+        agent.scheduler = torch.optim.lr_scheduler.LambdaLR(torch.optim.SGD(agent.parameters()), lambda step: 1)
+
+    agent, unsaved = resumed(setting(net=lambda: nn.Linear(1, 1), scheduler=None), change)
+    assert [agent.scheduler, unsaved] == [None, ["agent.scheduler"]]
+
+
 def chain(length):
     node = None
     for _ in range(length):

@@ -4,7 +4,6 @@ import random
 from collections.abc import Iterable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from numpy.lib.format import dtype_to_descr
@@ -19,6 +18,7 @@ from sd3_extras.state.parts import GENERATORS, NUMBERS, PLAIN, Part, attributes,
 LONGEST_PATH = 600  # a longer one, as in a linked list, would exhaust the stack
 LARGE_ARRAY = 1024  # bytes, from which an array is worth an entry of its own in the file
 UNCHANGED = {"kind": "unchanged"}
+DELETED = {"kind": "deleted"}
 
 
 class CantSave(Exception):
@@ -77,7 +77,7 @@ class Packer:
         return {self.paths[id(value)]: value for value in self.seen if isinstance(value, kind)}
 
     def pack_owners(self, owners: dict[str, Any]) -> None:
-        self.packed = {name: self.pack_attributes(owner, name) for name, owner in owners.items()}
+        self.packed = {name: self.pack_attributes(owner, name, in_parts=True) for name, owner in owners.items()}
 
     def pack(self, value: Any, path: str) -> Any:
         if id(value) in self.paths:
@@ -174,17 +174,23 @@ class Packer:
         elif isinstance(value, nn.Module):
             buffers = value.named_buffers(recurse=False, remove_duplicate=False)
             packed["persistent"] = {name: name in value.state_dict() for name, _ in buffers}
-        return packed | {"attributes": self.pack_attributes(value, path)}
+        # A library's object is saved whole or not at all, but for PyTorch's, where a new run has one to fill in.
+        in_parts = classes.is_users(kind, self.script) or (can_build and in_place)
+        return packed | {"attributes": self.pack_attributes(value, path, in_parts)}
 
-    def pack_attributes(self, owner: Any, path: str) -> dict[str, Any]:
-        """A library's object is saved whole or not at all. Of any other, what can't be saved is left out and noted."""
-        packed = {}
-        for name, value in attributes(owner).items():
+    def pack_attributes(self, owner: Any, path: str, in_parts: bool) -> dict[str, Any]:
+        """`in_parts`, what can't be saved is left out and noted."""
+        current = attributes(owner)
+        if self.surveying:
+            self.initial[f"{path}.*"] = Part(list(current), None)
+        names_at_the_start = self.initial.get(f"{path}.*", Part([], None)).value
+        packed = {name: DELETED for name in names_at_the_start if name not in current}
+        for name, value in current.items():
             known = len(self.seen)
             try:
                 packed[name] = self.pack(value, f"{path}.{name}")
             except CantSave:
-                if not (isinstance(owner, gym.Wrapper) or classes.can_build(type(owner), self.script)):
+                if not in_parts:
                     raise
                 self.unsaved.append(f"{path}.{name}")
                 while len(self.seen) > known:

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import deque
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -179,6 +180,10 @@ class Unpacker:
 
     def unpack_attributes(self, packed: dict[str, Any], owner: Any, path: str) -> None:
         for name, item in packed.items():
+            if isinstance(item, dict) and item["kind"] == "deleted":
+                with suppress(AttributeError):
+                    delattr(owner, name)
+                continue
             try:
                 set_attribute(owner, name, self.unpack(item, f"{path}.{name}"))
             except NoPlace:
