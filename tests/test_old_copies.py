@@ -39,6 +39,7 @@ def test_a_copy_loads_and_plays(name, capsys):
     assert total == pytest.approx(last_return("run"))
 
 
+@pytest.mark.slow
 def test_a_copy_is_swept_and_analysed(capsys):
     old_copy("sd2", "mine.py", "EDITED = True\n")
     settings = {
