@@ -15,12 +15,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from sd3_extras import Refusal, folder
-from sd3_extras.environment import wrappers
+from sd3_extras.environment import stateful_wrappers
 from sd3_extras.script import Script
 from sd3_extras.state import State
 from sd3_extras.state.packing import Packer, on_cpu
 
-BOOKKEEPING = (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing, gym.wrappers.TimeLimit)
 UNREADABLE = (zipfile.BadZipFile, zlib.error, pickle.UnpicklingError, RuntimeError, EOFError, ValueError)
 
 
@@ -73,18 +72,6 @@ def load_weights(agent: nn.Module, weights: Any, script: Script) -> None:
     """Give a new agent on the CPU the content of model.pt or of a snapshot."""
     State(script, "cpu", {"agent": agent}, for_acting=True).load(getattr(weights, "attributes", {}))
     agent.load_state_dict(weights)
-
-
-def stateful_wrappers(env: gym.Env) -> dict[str, gym.Wrapper]:
-    """By class, and a second one of a class with a prime."""
-    layers: dict[str, gym.Wrapper] = {}
-    for layer in wrappers(env):
-        name = type(layer).__name__
-        while name in layers:
-            name += "'"
-        if not isinstance(layer, BOOKKEEPING):
-            layers[name] = layer
-    return layers
 
 
 class Checkpoints:

@@ -12,6 +12,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+BOOKKEEPING = (gym.wrappers.PassiveEnvChecker, gym.wrappers.OrderEnforcing, gym.wrappers.TimeLimit)
+
 
 def find_modules_in_working_folder(env_id: str) -> None:
     """The MODULE of MODULE:ID may lie there."""
@@ -24,6 +26,18 @@ def wrappers(env: gym.Env) -> Iterator[gym.Wrapper]:
     while isinstance(env, gym.Wrapper):
         yield env
         env = env.env
+
+
+def stateful_wrappers(env: gym.Env) -> dict[str, gym.Wrapper]:
+    """All but those of `gymnasium.make`, by class, and a second one of a class with a prime."""
+    layers: dict[str, gym.Wrapper] = {}
+    for layer in wrappers(env):
+        name = type(layer).__name__
+        while name in layers:
+            name += "'"
+        if not isinstance(layer, BOOKKEEPING):
+            layers[name] = layer
+    return layers
 
 
 class Tap(gym.Wrapper):

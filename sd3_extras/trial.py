@@ -13,16 +13,20 @@ from gymnasium.utils.env_checker import data_equivalence
 
 from sd3_extras import Refusal, code
 from sd3_extras.checks import check_memory
-from sd3_extras.environment import Tap, find_modules_in_working_folder, randomness_kept, seed_globals, wrappers
+from sd3_extras.environment import (
+    Tap,
+    find_modules_in_working_folder,
+    randomness_kept,
+    seed_globals,
+    stateful_wrappers,
+    wrappers,
+)
 from sd3_extras.script import Script
 
 TRIAL_STEPS = 5
 PLUMBING = ("gymnasium", "numpy", "importlib", "sd3_extras", "contextlib")
 SCRIPTS_PLUMBING = ("make_env", "Monitor.", "finite")
-USUAL_WRAPPERS = {
-    *("PassiveEnvChecker", "OrderEnforcing", "TimeLimit"),  # from gymnasium.make
-    *("Monitor", "FlattenObservation", "TransformObservation", "TransformAction"),  # from make_env
-}
+SCRIPTS_WRAPPERS = {"Monitor", "FlattenObservation", "TransformObservation", "TransformAction"}
 MISUSE = (gym.error.Error, AssertionError, AttributeError, LookupError, TypeError, ValueError)
 API = (
     "gymnasium expects reset(seed=None, options=None) to give (observation, info), and step(action) to give "
@@ -194,5 +198,5 @@ def try_out(args: Any, script: Script) -> None:
             check_memory(args, gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space))
             alone = play_by_the_rules(env, args, script)
         check_second_instance(args, script, alone)
-        if any(type(layer).__name__ not in USUAL_WRAPPERS for layer in wrappers(env)):
+        if stateful_wrappers(env).keys() - SCRIPTS_WRAPPERS:
             check_running_statistics(args, script)

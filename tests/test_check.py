@@ -3,10 +3,11 @@
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 
-from helpers import TESTS, benchmark, load, train
+from helpers import TESTS, benchmark, load, train, variant
 from sd3_benchmark.checking.difference import Origin, first_difference
 from sd3_benchmark.checking.short_runs import Plan
 from sd3_benchmark.scripts import find_script, import_script
@@ -43,12 +44,12 @@ FAULTS = {
         return super().learn(buffer, move_actor and buffer.size.item() > 200)
 """,
     "outside": """
-    gain = [1.0]
+    gain = torch.ones(())
     def update(self, buffer):
-        self.gain[0] = 0.5
+        self.gain.fill_(0.5)
         return super().update(buffer)
     def act(self, states, explore=False):
-        return super().act(states, explore) * (1.0 if explore else self.gain[0])
+        return super().act(states, explore) * (1.0 if explore else self.gain)
 """,
     "crash": """
     def update(self, buffer):
@@ -127,6 +128,19 @@ def test_the_users_flags_replace_the_small_sizes_but_never_track():
     assert [settings.total_timesteps, settings.batch_size, settings.hidden_sizes] == [1450, 7, (64, 64)]
     assert [settings.track, settings.speedups] == [False, "auto"]
     assert settings.env_kwargs == {"g": 9, "max_episode_steps": 47}
+
+
+def test_a_script_that_sets_its_own_time_limit_keeps_it():
+    def make_env(args):
+        return gym.make("Pendulum-v1", max_episode_steps=20, **args.env_kwargs)
+
+    assert Plan.shortened(variant("td3", "mine.py", make_env=make_env), []).settings().env_kwargs == {}
+
+
+def test_a_file_that_is_no_training_script_is_refused():
+    Path("plot.py").write_text("Args = None")
+    with pytest.raises(SystemExit, match="plot.py lacks resolve, make_env, Agent, SCRIPT"):
+        benchmark("check", "plot.py")
 
 
 def test_runs_without_an_update_are_refused():

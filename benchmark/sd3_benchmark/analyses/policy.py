@@ -96,7 +96,7 @@ class Policy:
         with randomness_kept(), self.make_env(run.seed) as env:
             self.state_size = gym.spaces.flatdim(env.observation_space)
             self.action_size = gym.spaces.flatdim(env.action_space)
-        self.layers = list(wrappers(env))
+        self.closed_env = env  # whose wrappers can still translate
         self.load(step)
 
     def recorded_args(self) -> Any:
@@ -114,13 +114,13 @@ class Policy:
     @cached_property
     def wrappers(self) -> list[gym.Wrapper]:
         """Those that the script added, outermost first. They translate between the agent and the environment."""
-        own = self.layers
-        spec = own[0].unwrapped.spec
+        own = list(wrappers(self.closed_env))
+        spec = self.closed_env.unwrapped.spec
         with randomness_kept():
             if spec:
                 with gym.make(spec.id, **self.args.env_kwargs | spec.kwargs) as registered:
                     own = own[: len(own) - len(list(wrappers(registered)))]
-            if not (code.is_released(self.path.read_bytes()) or self.translate_rightly(own)):
+            if own and not code.is_released(self.path.read_bytes()) and not self.translate_rightly(own):
                 problem = f"A wrapper in the make_env of {self.path} needs more than one observation or action."
                 raise BenchmarkError(f"{problem} Step policy.make_env(), and act on it with policy.agent.act.")
         return own

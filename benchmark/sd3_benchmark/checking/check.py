@@ -22,7 +22,6 @@ from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import find_script, import_script
 from sd3_extras import folder
 from sd3_extras.checkpoints import load_tensors
-from sd3_extras.environment import find_modules_in_working_folder
 
 REPEATS = "repeats from one seed"
 RESUMES = "resumes exactly after a kill"
@@ -112,7 +111,6 @@ class Checker:
     @cached_property
     def columns(self) -> list[str]:
         """What each number in a row of the usual buffer is a part of."""
-        find_modules_in_working_folder(self.settings.env_id)
         with self.plan.script.make_env(self.settings) as env:
             state_size = gym.spaces.flatdim(env.observation_space)
             action_size = gym.spaces.flatdim(env.action_space)
@@ -175,7 +173,11 @@ class Checker:
 
 
 def main(args: Args, flags: list[str]) -> None:
-    plan = Plan.shortened(import_script(find_script(args.script)), flags)
+    script = import_script(find_script(args.script))
+    missing = [name for name in ("Args", "resolve", "make_env", "Agent", "SCRIPT") if not hasattr(script, name)]
+    if missing:
+        raise BenchmarkError(f"{args.script} lacks {', '.join(missing)}. Start from a copy of one of our scripts.")
+    plan = Plan.shortened(script, flags)
     settings = plan.settings()
     if settings.total_timesteps <= settings.learning_starts:
         raise BenchmarkError("The runs would make no update. Raise --total-timesteps above --learning-starts.")

@@ -4,8 +4,9 @@ import json
 import subprocess
 import sys
 import time
+import warnings
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,7 @@ import tyro
 
 from sd3_extras import folder
 from sd3_extras.checks import flag
+from sd3_extras.environment import find_modules_in_working_folder
 
 # An episode's length is a prime, so that no counter's period is likely to end where a checkpoint falls.
 EPISODE_STEPS = 47
@@ -21,6 +23,18 @@ SMALL = {"learning_starts": 100, "batch_size": 32, "buffer_size": 1024, "eval_ep
 WIDTH = 64
 UPDATES = 450
 SNAPSHOTS = 50
+
+
+def with_short_episodes(script: ModuleType, settings: Any) -> dict[str, Any]:
+    """The settings' env_kwargs with a time limit, unless they or the script's `make_env` have one of their own."""
+    env_kwargs = {"max_episode_steps": EPISODE_STEPS} | settings.env_kwargs
+    find_modules_in_working_folder(settings.env_id)
+    try:
+        script.make_env(replace(settings, env_kwargs=env_kwargs)).close()
+    except Exception as error:  # a run reports any other
+        if isinstance(error, TypeError) and "keyword argument 'max_episode_steps'" in str(error):
+            return settings.env_kwargs
+    return env_kwargs
 
 
 @dataclass
@@ -42,7 +56,7 @@ class Plan:
 
         steps = plan.settings().total_timesteps
         plan.flags += plan.words(
-            env_kwargs=json.dumps({"max_episode_steps": EPISODE_STEPS} | asked.env_kwargs),
+            env_kwargs=json.dumps(with_short_episodes(script, asked)),
             eval_frequency=max(1, steps // 3),
             snapshot_frequency=max(1, steps // SNAPSHOTS),
             speedups="auto",
@@ -62,7 +76,9 @@ class Plan:
         return words
 
     def settings(self) -> Any:
-        return self.script.resolve(tyro.cli(self.script.Args, args=self.flags, prog=self.script.SCRIPT.name))
+        with warnings.catch_warnings(action="ignore"):  # tyro's remarks on annotations, which the runs make themselves
+            args = tyro.cli(self.script.Args, args=self.flags, prog=self.script.SCRIPT.name)
+        return self.script.resolve(args)
 
 
 class ShortRun:
