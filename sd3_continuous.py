@@ -6,7 +6,7 @@ and the softmax takes back some of the underestimation that it causes. To act, f
 
     python sd3_continuous.py --env-id Hopper-v4 --beta 0.05
 
-This file runs alone. With sd3-rl installed it also resumes after a crash, and gets the same numbers much faster.
+This file runs alone. With sd3-rl installed it also resumes after a crash, and is much faster, equal up to rounding.
 """
 
 import copy
@@ -47,7 +47,8 @@ except ModuleNotFoundError:  # sd3-rl isn't installed, and this file runs alone
 Scale = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Rate = Annotated[float, Field(gt=0, le=1)]
 Sizes = tuple[PositiveInt, ...]
-JSON = PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(*words), bool, list)  # a flag in JSON
+# For tyro: a flag of one word, which is parsed as JSON. The last two arguments only serve --help.
+JSON = PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(*words), bool, list)
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Args:
 
     checkpoint_minutes: Scale = 5.0  # with sd3-rl installed: minutes between checkpoints
     snapshot_frequency: NonNegativeInt = 0  # with sd3-rl installed: steps between copies of the weights; 0 keeps none
-    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto takes those that no edit can upset
+    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto is safe; on freezes update's Python
 
 
 # The paper's Tables 1 and 2: the usual values, and the environments that depart from them.
@@ -215,7 +216,7 @@ class Agent(nn.Module):
 
             logs[f"qf{i + 1}_values"] = q.mean()
             logs[f"qf{i + 1}_loss"] = critic_loss
-            logs["actor2_loss" if i else "actor_loss"] = actor_loss
+            logs["actor_loss" if i == 0 else "actor2_loss"] = actor_loss
         return logs
 
 
@@ -241,7 +242,8 @@ def train(args: Args) -> Path:
     args = resolve(args)
     device = "cuda" if args.cuda else "cpu"
     with ExitStack() as stack:
-        extras = stack.enter_context(Extras(args, globals())) if Extras else None  # refuses what can't work
+        # sd3-rl, if it is installed, tries this file's make_env and refuses what can't work.
+        extras = stack.enter_context(Extras(args, globals())) if Extras else None
         if extras and extras.finished:
             return args.run_dir
 
@@ -348,12 +350,13 @@ class ReplayBuffer:
         self.size = torch.tensor(0, device=device)  # rows in use, as a tensor so that a CUDA graph sees it grow
 
     def add(self, *transition: Any) -> None:
+        """Store a state, action, next state, reward and whether the episode terminated, in that order."""
         self.rows[self.steps % len(self.rows)] = torch.from_numpy(np.hstack(transition))
         self.steps += 1
         self.size.fill_(min(self.steps, len(self.rows)))
 
     def sample(self, batch_size: int) -> Batch:
-        indices = torch.randint(2**62, (batch_size,), device=self.rows.device) % self.size
+        indices = torch.randint(2**62, (batch_size,), device=self.rows.device) % self.size  # randint takes no tensor
         states, actions, next_states, rewards, terminated = self.rows[indices].split(self.widths, dim=1)
         return Batch(states, actions, next_states, rewards[:, 0], terminated[:, 0])
 
@@ -362,8 +365,9 @@ def make_env(args: Args) -> gym.Env:
     """The environment as the agent sees it: flat float32 observations, and flat actions in [-1, 1]."""
     env_id = re.sub("^MoveCar-", "movecar_env:MoveCar-", args.env_id)
     env: gym.Env = Monitor(gym.make(env_id, **copy.deepcopy(args.env_kwargs)))
-    box = env.action_space
-    if not (isinstance(box, Box) and box.dtype.kind == "f" and np.abs([box.low, box.high]).max() < 1e35):
+    box: Any = env.action_space
+    continuous = isinstance(box, Box) and box.dtype.kind == "f"
+    if not continuous or np.abs([box.low, box.high]).max() >= 1e35:  # float32's maximum often stands for infinity
         raise RunError(f"{args.env_id} acts in {box}. Use an environment whose actions are a Box of bounded floats.")
     low, high = np.array([box.low, box.high], float)
 
@@ -426,7 +430,7 @@ class Logger:
 
     def __init__(self, args: Args, start: int, extras: Any, stack: ExitStack) -> None:
         self.folder = args.run_dir
-        self.wandb = extras.wandb if extras else start_alone(args, stack)
+        self.wandb = None if extras else start_alone(args, stack)  # sd3-rl sends TensorBoard's scalars on by itself
         self.writer = stack.enter_context(SummaryWriter(self.folder, purge_step=start + 1))
         self.origin = extras.origin if extras else monotonic()  # when training began, had it never stopped
 

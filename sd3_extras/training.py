@@ -39,7 +39,6 @@ class Extras:
         self.script = Script(names)
         self.finished = False  # whether there is nothing to train
         self.evaluation_due = False  # whether the step at which training starts has yet to be evaluated
-        self.wandb = None  # the script logs to its folder alone, and wandb follows the folder
         self.follower: Follower | None = None
         self.origin = time.monotonic()  # when training began, had it never stopped
         self.step = 0
@@ -100,10 +99,8 @@ class Extras:
             writer.flush()
         if args.snapshot_frequency and step % args.snapshot_frequency == 0:
             save_tensors(args.run_dir / "snapshots" / f"{step}.pt", self.checkpoints.weights())
-        if episode_over and args.speedups != "off" and not args.cuda:
-            # A network that training has made gets the speed-ups here, as it would from a resume, to round alike.
-            speed.arithmetic.spare_narrow_layers(self.checkpoints.agent)
-            speed.sweep.attach(self.checkpoints.agent)
+        if episode_over:
+            speed.cover_new_networks(self.checkpoints.agent, args)
         time_is_up = episode_over and time.monotonic() - self.saved_at >= self.checkpoint_seconds()
         if time_is_up or step == args.total_timesteps:
             writer.flush()

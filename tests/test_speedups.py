@@ -186,6 +186,22 @@ def test_onednn_steps_aside_where_it_rounds_to_bfloat16(monkeypatch):
     assert not arithmetic.onednn_is_safe(torch.nn.Linear(400, 300), 100)
 
 
+def test_lazy_layers_train_to_the_same_bits_with_replays():
+    def mlp(*sizes):
+        return torch.nn.Sequential(torch.nn.LazyLinear(sizes[1]), torch.nn.ReLU(), torch.nn.Linear(*sizes[-2:]))
+
+    class Agent(SCRIPTS["ddpg"].Agent):
+        def __init__(self, args, state_size, action_size):
+            super().__init__(args, state_size, action_size)
+            self.extra = mlp(state_size, *args.hidden_sizes, 1)
+
+        def update(self, buffer):
+            return super().update(buffer) | {"extra": self.extra(buffer.sample(4).states).mean()}
+
+    script = variant("ddpg", "mine.py", Agent=Agent)
+    assert_same_run(train(script, "on", speedups="on", **PENDULUM), train(script, "auto", **PENDULUM))
+
+
 def test_ctrl_c_on_a_replayed_program_is_one_line_and_python_resumes_it_to_the_same_bits():
     Path("interrupting.py").write_text(INTERRUPTING)
     settings = TINY | {"env_id": "interrupting:Car-v0", "total_timesteps": 250, "checkpoint_minutes": 0}

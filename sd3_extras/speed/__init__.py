@@ -24,6 +24,13 @@ def speed_up_cpu(agent: Any, args: Any) -> list[str]:
     return used
 
 
+def cover_new_networks(agent: Any, args: Any) -> None:
+    """Between episodes, a network that training has made gets what a resume would give it, so that both round alike."""
+    if args.speedups != "off" and not args.cuda:
+        arithmetic.spare_narrow_layers(agent)
+        sweep.attach(agent)
+
+
 def speed_up(agent: Any, args: Any, script: Script) -> str:
     """Give the agent what --speedups allows, and return a line that says what that is."""
     if args.speedups == "off":

@@ -81,5 +81,6 @@ def onednn_is_safe(agent: nn.Module, batch_size: int) -> bool:
     cpu = torch.cpu.get_capabilities()
     if torch.backends.cpu.get_cpu_capability() != "AVX512" or cpu.get("amx_tile") or not cpu.get("avx512_bf16"):
         return False
-    shapes = {(layer.in_features, layer.out_features) for layer in agent.modules() if isinstance(layer, nn.Linear)}
+    layers = [layer for layer in agent.modules() if isinstance(layer, nn.Linear)]
+    shapes = {(layer.in_features, layer.out_features) for layer in layers if layer.in_features}  # a lazy one has none
     return torch.backends.mkldnn.is_available() and all(is_exact(batch_size, *shape) for shape in shapes)
