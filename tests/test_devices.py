@@ -28,6 +28,24 @@ def test_acting_and_updating_stay_on_the_device(name):
     assert {result.device.type for result in results} == {"meta"}
 
 
+def test_each_kind_of_call_is_plain_once_then_captured_once_and_replayed_ever_after(name, capsys):
+    """With stand-ins for PyTorch's CUDA graphs, under which the captured step really runs, on the CPU."""
+    agent = make_agent(name, hidden_sizes=(16, 16), speedups="on")
+    agent.args.cuda = True
+    buffer = SCRIPTS[name].ReplayBuffer(100, 5, 3, "cpu")
+    buffer.add(torch.rand(15).numpy())
+    with patch("torch.cuda.CUDAGraph") as graph, patch("torch.cuda.graph") as capture:
+        assert speed.speed_up(agent, agent.args, Script(vars(SCRIPTS[name]))) == "Speed-ups: CUDA graphs."
+        for _ in range(10):
+            agent.act(torch.rand(5), explore=True)
+            logs = agent.update(buffer)
+    kinds = 3 if name in ("td3", "td3k") else 2
+    assert (capture.call_count, graph.return_value.replay.call_count) == (kinds, 20 - kinds)
+    assert not any(value.requires_grad for value in logs.values())
+    optimizers = getattr(agent, "critic_optimizers", None) or [agent.critic_optimizer]
+    assert optimizers[0].param_groups[0]["capturable"] and capsys.readouterr().out == ""
+
+
 def on_gpu(name, speedups="on", **settings):
     agent = make_agent(name, cuda=True, speedups=speedups, **settings).cuda()
     speed.speed_up(agent, agent.args, Script(vars(SCRIPTS[name])))

@@ -46,13 +46,10 @@ class Replayer:
         self.args = args
         self.stopped = False
         self.busy = False  # so that a method that another one calls is recorded as a part of it
-        self.watch_settings()
         if args.cuda:
             allow_capture(optimizers_of(agent))
-
-    def watch_settings(self) -> None:
-        groups = [group for optimizer in optimizers_of(self.agent) for group in optimizer.param_groups]
-        self.settings = [vars(self.args), *groups]
+        groups = [group for optimizer in optimizers_of(agent) for group in optimizer.param_groups]
+        self.settings = [vars(args), *groups]
         self.recorded_with = self.current_settings()
 
     def current_settings(self) -> list[Any]:
