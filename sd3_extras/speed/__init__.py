@@ -11,7 +11,6 @@ from sd3_extras.speed.replay import Replayer
 
 def speed_up_cpu(agent: Any, args: Any) -> list[str]:
     """Take the speed-ups that no edit can upset, and name them."""
-    arithmetic.keep_freed_memory()
     onednn = arithmetic.onednn_is_safe(agent, getattr(args, "batch_size", 100))
     agent.update = partial(arithmetic.call, arithmetic.ONEDNN if onednn else None, agent.update)
     agent.act = partial(arithmetic.call, None, agent.act)

@@ -1,4 +1,4 @@
-"""Faster float32 on a CPU: oneDNN's matrix products, no denormal numbers, and memory that stays with the process."""
+"""Faster float32 on a CPU: oneDNN's matrix products, and no denormal numbers."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +15,6 @@ MKL = "ieee"
 SMALL = 1_000_000  # multiplications, which MKL finishes in the time that oneDNN takes to start
 NARROW = 32  # inputs or outputs
 TOLERANCE = 2e-5  # of the largest value: float32 is off by 1e-6, and bfloat16 by 1e-3
-
-
-def keep_freed_memory() -> None:
-    """Once it has freed so large a block, glibc keeps smaller ones instead of taking them from the system each time."""
-    torch.empty(30 << 20, dtype=torch.uint8)
 
 
 def call(precision: str | None, function: Callable, *inputs: Any, **options: Any) -> Any:

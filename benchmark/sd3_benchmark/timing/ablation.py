@@ -11,7 +11,6 @@ SWITCHES = {
     "small-products": (arithmetic, "spare_narrow_layers"),
     "replay": (replay.Replayer, "take_over"),
     "shared-scratch": (cpu_graph, "share_memory"),
-    "kept-memory": (arithmetic, "keep_freed_memory"),
     "denormals": (torch, "set_flush_denormal"),
 }
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 PEERS = {"sb3": "stable_baselines3", "sbx": "sbx"}
-Speedup = Literal["sweep", "onednn", "small-products", "replay", "shared-scratch", "kept-memory", "denormals"]
+Speedup = Literal["sweep", "onednn", "small-products", "replay", "shared-scratch", "denormals"]
 WITHOUT = "ours without "
 
 
