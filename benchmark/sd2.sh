@@ -1,4 +1,4 @@
 #!/usr/bin/env bash
 # SD2 against DDPG: 8 environments × 5 seeds, a million steps each.
-# About 150 core-hours, estimated from docs/speed.md, and 45 GB of disk, nearly all of it checkpoint.pt.
+# About 85 core-hours, estimated from docs/speed.md, and 45 GB of disk, nearly all of it checkpoint.pt.
 exec sd3-benchmark experiment sd2 "$@"

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import sys
+import textwrap
 from pathlib import Path
 
 import gymnasium as gym
@@ -148,6 +149,11 @@ def test_a_run_takes_one_thread_unless_told_otherwise():
     for settings, threads in [({"threads": 2}, 2), ({}, 1)]:
         train("ddpg", None, env_id="MoveCar-v0", total_timesteps=1, **settings)
         assert torch.get_num_threads() == threads
+
+
+def test_the_readme_quotes_the_update():
+    (quote,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert textwrap.indent(quote, " " * 12) in SCRIPTS["sd3"].SCRIPT.read_text()
 
 
 def test_the_worked_example_puts_one_sample_in_each_stratum():
