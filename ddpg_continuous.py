@@ -52,9 +52,9 @@ JSON = PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(*words), boo
 
 @dataclass
 class Args:
-    """Train DDPG. A setting left at None takes the paper's value for the environment, which the run prints."""
+    """Train DDPG. A setting left at None takes the SD3 paper's value for the environment, which the run prints."""
 
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size
@@ -81,10 +81,10 @@ class Args:
 
     checkpoint_minutes: Scale = 5.0  # with sd3-rl installed: minutes between checkpoints
     snapshot_frequency: NonNegativeInt = 0  # with sd3-rl installed: steps between copies of the weights; 0 keeps none
-    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto is safe; on freezes update's Python
+    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: on is fastest, but may freeze an edit
 
 
-# The paper's Table 1: the usual values, and the environments that depart from them.
+# The SD3 paper's Table 1: the usual values, and the environments that depart from them.
 PAPER = {
     "exploration_noise": 0.1,
     "hidden_sizes": (400, 300),
@@ -151,11 +151,11 @@ class Agent(nn.Module):
         return self.target_critic(next_states, self.target_actor(next_states))
 
     def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
-        """One step for each network. The scalars that it returns are logged under losses/."""
+        """One step for each network. The scalar tensors that it returns go to losses/."""
         args = self.args
         batch = buffer.sample(args.batch_size)
 
-        # The critic moves toward y = r + γ (1 - d) T(s′).
+        # The critic moves toward y = r + γ (1 - terminated) T(s′).
         next_value = self.target_value(batch.next_states)
         y = batch.rewards + args.gamma * (1 - batch.terminated) * next_value
         q = self.critic(batch.states, batch.actions)

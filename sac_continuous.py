@@ -83,7 +83,7 @@ class Args:
 
     checkpoint_minutes: Scale = 5.0  # with sd3-rl installed: minutes between checkpoints
     snapshot_frequency: NonNegativeInt = 0  # with sd3-rl installed: steps between copies of the weights; 0 keeps none
-    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto is safe; on freezes update's Python
+    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: on is fastest, but may freeze an edit
 
 
 # The SD3 paper gives no settings for SAC, so none goes by the environment.
@@ -169,11 +169,11 @@ class Agent(nn.Module):
         return smaller_q(self.target_critics, next_states, actions) - self.temperature() * log_pi
 
     def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
-        """One step for each network and for α. The scalars that it returns are logged under losses/."""
+        """One step for each network and for α. The scalar tensors that it returns go to losses/."""
         args = self.args
         batch = buffer.sample(args.batch_size)
 
-        # Both critics move toward y = r + γ (1 - d) T(s′).
+        # Both critics move toward y = r + γ (1 - terminated) T(s′).
         next_value = self.target_value(batch.next_states)
         y = batch.rewards + args.gamma * (1 - batch.terminated) * next_value
         q1, q2 = (critic(batch.states, batch.actions) for critic in self.critics)

@@ -60,7 +60,7 @@ class Args:
     importance_sampling: bool = False  # divide the softmax's weights by the density p of the noise
     policy_noise: Scale = 0.2  # the standard deviation σ̄ of the noise on the target's actions
     noise_clip: Scale = 0.5  # the bound c on that noise
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size
@@ -87,10 +87,11 @@ class Args:
 
     checkpoint_minutes: Scale = 5.0  # with sd3-rl installed: minutes between checkpoints
     snapshot_frequency: NonNegativeInt = 0  # with sd3-rl installed: steps between copies of the weights; 0 keeps none
-    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto is safe; on freezes update's Python
+    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: on is fastest, but may freeze an edit
 
 
 # The paper's Tables 1 and 2: the usual values, and the environments that depart from them.
+# An environment that they don't list takes Hopper's β, which is our choice.
 PAPER = {
     "beta": 0.05,
     "exploration_noise": 0.1,
@@ -191,7 +192,7 @@ class Agent(nn.Module):
         return softmax_value(q, args.beta)
 
     def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
-        """One step for each pair, on a batch of its own. The scalars that it returns are logged under losses/."""
+        """One step for each pair, on a batch of its own. The scalar tensors that it returns go to losses/."""
         args = self.args
         logs = {}
         for i in range(2):
@@ -199,7 +200,7 @@ class Agent(nn.Module):
             critic = self.critics[i]
             batch = buffer.sample(args.batch_size)
 
-            # The critic moves toward y = r + γ (1 - d) T(s′).
+            # The critic moves toward y = r + γ (1 - terminated) T(s′).
             next_value = self.target_value(batch.next_states, self.target_actors[i])
             y = batch.rewards + args.gamma * (1 - batch.terminated) * next_value
             q = critic(batch.states, batch.actions)

@@ -52,12 +52,12 @@ JSON = PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(*words), boo
 
 @dataclass
 class Args:
-    """Train TD3. A setting left at None takes the paper's value for the environment, which the run prints."""
+    """Train TD3. A setting left at None takes the SD3 paper's value for the environment, which the run prints."""
 
     policy_noise: Scale = 0.2  # the standard deviation σ̄ of the noise on the target's actions
     noise_clip: Scale = 0.5  # the bound c on that noise
     policy_frequency: PositiveInt = 2  # updates of the critics for each of the actor and the targets
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size
@@ -84,10 +84,10 @@ class Args:
 
     checkpoint_minutes: Scale = 5.0  # with sd3-rl installed: minutes between checkpoints
     snapshot_frequency: NonNegativeInt = 0  # with sd3-rl installed: steps between copies of the weights; 0 keeps none
-    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: auto is safe; on freezes update's Python
+    speedups: Literal["auto", "on", "off"] = "auto"  # with sd3-rl installed: on is fastest, but may freeze an edit
 
 
-# The paper's Table 1: the usual values, and the environments that depart from them.
+# The SD3 paper's Table 1: the usual values, and the environments that depart from them.
 PAPER = {
     "exploration_noise": 0.1,
     "hidden_sizes": (400, 300),
@@ -172,12 +172,12 @@ class Agent(nn.Module):
     def learn(self, buffer: "ReplayBuffer", move_actor: bool) -> dict[str, Tensor]:
         """One step for the critics and, when it is their turn, for the actor and the targets.
 
-        The scalars that it returns are logged under losses/.
+        The scalar tensors that it returns go to losses/.
         """
         args = self.args
         batch = buffer.sample(args.batch_size)
 
-        # Both critics move toward y = r + γ (1 - d) T(s′).
+        # Both critics move toward y = r + γ (1 - terminated) T(s′).
         next_value = self.target_value(batch.next_states)
         y = batch.rewards + args.gamma * (1 - batch.terminated) * next_value
         q1, q2 = (critic(batch.states, batch.actions) for critic in self.critics)

@@ -82,6 +82,8 @@ class Extras:
         on_the_grid = self.step % args.eval_frequency == 0 and self.step < args.total_timesteps
         self.evaluation_due = on_the_grid and not evaluated
         self.training = True
+        if args.total_timesteps <= args.learning_starts:
+            print(f"Note: this run ends within its {args.learning_starts} --learning-starts, so it will learn nothing.")
         print(f"Training from step {self.step}. If it stops, resume with {self.resume_flag()}", flush=True)
         return self.step
 

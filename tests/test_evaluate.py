@@ -11,7 +11,7 @@ import imageio.v2 as imageio
 import numpy as np
 import pytest
 
-from helpers import benchmark, edited_script, execute, train
+from helpers import SCRIPTS, benchmark, edited_script, execute, train
 from sd3_benchmark import BenchmarkError, load_policy
 from sd3_benchmark.analyses.evaluate import follow_the_robot
 from sd3_benchmark.results.runs import Run
@@ -54,7 +54,10 @@ def test_an_edited_script_under_our_name_is_told_from_ours():
     assert load_policy("run", script="td3_continuous.py").act([8]) == 0
     Path("renamed.py").write_text(Path("td3_continuous.py").read_text() + "# a comment")
     with pytest.warns(UserWarning, match="differs from the script that trained run"):
-        assert load_policy("run", script="renamed.py").act([8]) == 0 != load_policy("run").act([8])
+        assert load_policy("run", script=SCRIPTS["td3"].SCRIPT).act([8]) != 0
+    assert load_policy("run", script="renamed.py").act([8]) == 0
+    with pytest.raises(BenchmarkError, match="differs from the script that trained run"):
+        load_policy("run")
 
 
 @pytest.mark.filterwarnings("ignore:.*differs from the script")

@@ -106,6 +106,27 @@ def test_a_recording_that_would_freeze_an_edit_steps_aside(edit, capsys):
     assert_same_run("on", train(script, "off", speedups="off", **PENDULUM))
 
 
+@pytest.mark.parametrize("phase", [0, 1])
+def test_a_delay_by_the_buffers_count_steps_aside_and_spares_what_the_recorded_step_made(phase, capsys):
+    """In one phase the extra optimiser makes its moments during the recording, and in the other it isn't recorded."""
+
+    class Agent(SCRIPTS["ddpg"].Agent):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.offset = torch.nn.Parameter(torch.ones(3))
+            self.offset_optimizer = torch.optim.Adam([self.offset], 0.01, fused=True)
+
+        def update(self, buffer):
+            if buffer.steps % 2 == phase:
+                SCRIPTS["ddpg"].descend(self.offset_optimizer, self.offset.square().sum())
+            return super().update(buffer)
+
+    script = variant("ddpg", "mine.py", Agent=Agent)
+    train(script, "on", speedups="on", **PENDULUM)
+    assert "goes on without replaying" in capsys.readouterr().out
+    assert_same_run("on", train(script, "off", speedups="off", **PENDULUM))
+
+
 @pytest.mark.parametrize("what", ["tau", "lr"])
 def test_a_schedule_in_the_loop_ends_replaying(what, capsys):
     agents = []

@@ -43,7 +43,10 @@ def into_results(operator: Any, inputs: tuple, options: dict, results: list[Tens
 
 
 def share_memory(uses: list[list[Tensor]], scratch: set[int]) -> None:
-    """Move each scratch tensor to memory that an earlier one is done with, which the cache is likely to hold still."""
+    """Move each tensor that the step makes off its memory, which the agent may have kept, as Adam keeps new moments.
+
+    Where it can, it takes memory that an earlier one is done with, which the cache is likely to hold still.
+    """
     views = defaultdict(list)
     first: dict[int, int] = {}
     last = {}
@@ -57,10 +60,9 @@ def share_memory(uses: list[list[Tensor]], scratch: set[int]) -> None:
     for memory in sorted(scratch & views.keys(), key=first.__getitem__):
         block = views[memory][0].untyped_storage()
         free = [old for old in blocks if blocks[old] < first[memory] and 1 <= old.nbytes() / block.nbytes() <= 2]
-        if free:
-            block = max(free, key=blocks.__getitem__)
-            for view in views[memory]:
-                view.set_(block, view.storage_offset(), view.shape, view.stride())
+        block = max(free, key=blocks.__getitem__) if free else block.clone()
+        for view in views[memory]:
+            view.set_(block, view.storage_offset(), view.shape, view.stride())
         blocks[block] = last[memory]
 
 
@@ -111,24 +113,25 @@ class Recorder(TorchDispatchMode):
 class CpuGraph:
     """Its first run takes the step and records it, its second proves the recording, and all later ones replay it."""
 
-    def __init__(self, step: Callable, statistics: list[Tensor]) -> None:
-        """The step may change `statistics` without declaring it, as BatchNorm does."""
+    def __init__(self, step: Callable, weights: list[Tensor]) -> None:
+        """The proof watches all `weights`: BatchNorm changes some unannounced, and a later step may take a branch."""
         self.step = step
-        self.changed = statistics
+        self.changed = weights
         self.calls: list[Callable] = []
         self.obstacle: str | None = None  # why it must not run again
         self.run = self.record
 
     def record(self) -> Any:
         with Recorder() as recorder:
-            self.result = self.step()
+            result = self.step()
         recorder.note_precision()
-        share_memory(recorder.uses, recorder.made - set(map(memory_of, tensors_in(self.result))))
+        self.result = tree_map_only(Tensor, Tensor.detach, result)
+        share_memory([*recorder.uses, tensors_in(self.result)], recorder.made)
         self.calls = recorder.calls
         self.changed = self.changed + recorder.changed
         self.obstacle = recorder.obstacle
         self.run = self.prove
-        return tree_map_only(Tensor, Tensor.clone, self.result)
+        return tree_map_only(Tensor, Tensor.clone, result)
 
     def outcome(self, result: Any) -> list[Tensor]:
         return [tensor.clone() for tensor in [*self.changed, *tensors_in(result), torch.get_rng_state()]]

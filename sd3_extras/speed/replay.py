@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from sd3_extras.speed.cpu_graph import CpuGraph
@@ -139,7 +140,8 @@ class ReplayedMethod:
         if self.replayer.args.cuda:
             recording.graph = CudaGraph(recording.step)
         else:
-            recording.graph = CpuGraph(recording.step, list(agent.buffers()))
+            weights = [tensor.data for tensor in [*agent.parameters(), *agent.buffers()] if not is_lazy(tensor)]
+            recording.graph = CpuGraph(recording.step, weights)
         owners = [*agent.modules(), *recording.inputs.values()]
         before = python_state(owners)
         result = recording.graph.run()

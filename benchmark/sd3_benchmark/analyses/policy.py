@@ -50,7 +50,11 @@ def choose_script(run: Run, given: Path | Sequence[Path]) -> Path:
     if not options:
         raise BenchmarkError(f"{run.folder} was trained by {run.algorithm}, which isn't ours. Name it with --script.")
     if code.identity(options[0].read_bytes()) not in trained_by:
-        warnings.warn(f"{options[0]} differs from the script that trained {run.folder}; see --script.", stacklevel=2)
+        problem = f"{options[0]} differs from the script that trained {run.folder}"
+        advice = "Name that with --script: the folder has a copy, if you trust it."
+        if trained_by and not given:
+            raise BenchmarkError(f"{problem}. {advice}")
+        warnings.warn(f"{problem}, so the results may be wrong. {advice}", stacklevel=2)
     return options[0]
 
 
