@@ -54,7 +54,7 @@ JSON = PrimitiveConstructorSpec(1, "JSON", lambda words: json.loads(*words), boo
 class Args:
     """Train DDPG. A setting left at None takes the SD3 paper's value for the environment, which the run prints."""
 
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken, in [-1, 1]
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size

@@ -60,7 +60,7 @@ class Args:
     operator: Literal["softmax", "logsumexp"] = "softmax"  # logsumexp draws uniform actions, and uses only K and β
     policy_noise: Scale = 0.2  # the standard deviation σ̄ of the noise on the target's actions
     noise_clip: Scale = 0.5  # the bound c on that noise
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken, in [-1, 1]
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size

@@ -57,7 +57,7 @@ class Args:
     policy_noise: Scale = 0.2  # the standard deviation σ̄ of the noise on the target's actions
     noise_clip: Scale = 0.5  # the bound c on that noise
     policy_frequency: PositiveInt = 2  # updates of the critics for each of the actor and the targets
-    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions, scaled to ±1
+    exploration_noise: Scale | None = None  # the standard deviation σ of the noise on actions taken, in [-1, 1]
     hidden_sizes: Sizes | None = None  # the hidden layers of every network
     batch_size: PositiveInt | None = None  # transitions per update
     learning_rate: Rate | None = None  # Adam's step size
