@@ -15,11 +15,11 @@ def is_docstring(node: Any) -> bool:
 
 
 def meaning(node: Any) -> Iterator[str]:
-    """A syntax tree as words. Unlike `ast.dump`, this leaves out the empty fields that differ between Pythons."""
+    """A syntax tree as words. Unlike `ast.dump`, this leaves out the unused fields that each new Python adds."""
     if isinstance(node, ast.AST):
         yield type(node).__name__
         for name, value in ast.iter_fields(node):
-            if value not in (None, []):
+            if value or name == "value":  # the constants 0, False and None differ
                 yield name
                 yield from meaning(value)
         yield "end"
@@ -36,7 +36,7 @@ def fingerprint(source: bytes) -> str:
     """A short hash of what a script does. Comments, docstrings, layout and line endings don't count."""
     try:
         content = " ".join(meaning(ast.parse(source))).encode()
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         content = source
     return hashlib.sha256(content).hexdigest()[:12]
 

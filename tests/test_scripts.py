@@ -49,6 +49,16 @@ def test_the_scripts_are_listed_as_released(name):
     assert code.identity(SCRIPTS[name].SOURCE) == f"{name}_continuous.py", "run: python benchmark/release.py"
 
 
+def test_a_fingerprint_is_the_same_under_every_python():
+    """Python 3.11 gives this one too, although its imports have no field `is_lazy`."""
+    assert code.fingerprint(b"import os\ndef f(x=0): return x") == "12d6151d3d96"
+
+
+def test_constants_that_are_false_have_different_fingerprints():
+    constants = [b"0", b"0.0", b"False", b"None", b"''", b"b''", b"[]", b"()"]
+    assert len({code.fingerprint(b"x = " + constant) for constant in constants}) == len(constants)
+
+
 # Runs a script where nothing of this project is installed, and reports whether wandb was imported.
 ALONE = """
 import runpy, sys
