@@ -150,7 +150,7 @@ class Agent(nn.Module):
         """T(s′): the target critic's value of the target actor's action."""
         return self.target_critic(next_states, self.target_actor(next_states))
 
-    def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
+    def update(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         """One step for each network. The scalar tensors that it returns go to losses/."""
         args = self.args
         batch = buffer.sample(args.batch_size)

@@ -168,7 +168,7 @@ class Agent(nn.Module):
         actions, log_pi = self.actor.sample(next_states)
         return smaller_q(self.target_critics, next_states, actions) - self.temperature() * log_pi
 
-    def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
+    def update(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         """One step for each network and for α. The scalar tensors that it returns go to losses/."""
         args = self.args
         batch = buffer.sample(args.batch_size)

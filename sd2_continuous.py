@@ -195,7 +195,7 @@ class Agent(nn.Module):
         q = self.target_critic(states, actions)
         return ((args.beta * q).logsumexp(dim=-1) + np.log(2**action_size / args.num_noise_samples)) / args.beta
 
-    def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
+    def update(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         """One step for each network. The scalar tensors that it returns go to losses/."""
         args = self.args
         batch = buffer.sample(args.batch_size)

@@ -191,7 +191,7 @@ class Agent(nn.Module):
             return softmax_value(q, args.beta, log_density)
         return softmax_value(q, args.beta)
 
-    def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
+    def update(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         """One step for each pair, on a batch of its own. The scalar tensors that it returns go to losses/."""
         args = self.args
         logs = {}

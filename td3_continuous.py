@@ -164,12 +164,12 @@ class Agent(nn.Module):
         q1, q2 = (critic(next_states, actions) for critic in self.target_critics)
         return torch.minimum(q1, q2)
 
-    def update(self, buffer: "ReplayBuffer") -> dict[str, Tensor]:
+    def update(self, buffer: ReplayBuffer) -> dict[str, Tensor]:
         """Count here and leave the tensors to `learn`, which --speedups can then replay without freezing the count."""
         self.updates += 1
         return self.learn(buffer, move_actor=self.updates % self.args.policy_frequency == 0)
 
-    def learn(self, buffer: "ReplayBuffer", move_actor: bool) -> dict[str, Tensor]:
+    def learn(self, buffer: ReplayBuffer, move_actor: bool) -> dict[str, Tensor]:
         """One step for the critics and, when it is their turn, for the actor and the targets.
 
         The scalar tensors that it returns go to losses/.

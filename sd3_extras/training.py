@@ -15,6 +15,7 @@ from typing import Any, Self
 import gymnasium as gym
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
 
 from sd3_extras import Refusal, checks, claim, folder, speed, trial
 from sd3_extras.checkpoints import Checkpoints, load_tensors, roll_back, save_tensors
@@ -47,6 +48,7 @@ class Extras:
         self.stack = ExitStack()
 
     def __enter__(self) -> Self:
+        tqdm.set_lock(threading.RLock())  # its default lock starts a process, which warns of a leak after a kill
         with ExitStack() as stack:
             stack.enter_context(self.plain_errors())
             self.prepare(stack)
@@ -181,7 +183,7 @@ class Extras:
             folder.write(run_dir / name, header.encode())
         try:
             yield
-        except (Refusal, self.script.error):
+        except Refusal, self.script.error:
             if not folder.has_evaluation(folder.read_table(run_dir, "eval.csv"), 0):
                 self.training = False
                 claim.clear(run_dir, self.script.algorithm)

@@ -28,6 +28,7 @@ PLUMBING = ("gymnasium", "numpy", "importlib", "sd3_extras", "contextlib")
 SCRIPTS_PLUMBING = ("make_env", "Monitor.", "finite")
 SCRIPTS_WRAPPERS = {"Monitor", "FlattenObservation", "TransformObservation", "TransformAction"}
 MISUSE = (gym.error.Error, AssertionError, AttributeError, LookupError, TypeError, ValueError)
+BOX2D = 'pip install swig setuptools && pip install --no-build-isolation "gymnasium[box2d]"'
 API = (
     "gymnasium expects reset(seed=None, options=None) to give (observation, info), and step(action) to give "
     "(observation, reward, terminated, truncated, info), with one number as the reward."
@@ -74,6 +75,8 @@ def make(args: Any, script: Script) -> gym.Env:
         in_gymnasium = any(package(frame) == "gymnasium" for frame in callers(error))
         if raised_by_user(error, script) or not in_gymnasium:
             raise
+        if isinstance(error, gym.error.DependencyNotInstalled) and "Box2D" in str(error):  # whose own advice fails
+            raise Refusal(f"{args.env_id} needs Box2D. With a C++ compiler at hand, run:\n{BOX2D}") from error
         reason = " ".join(str(error).split(" was raised from the environment creator")[0].split())
         raise Refusal(f"Can't make {args.env_id}: {reason}\n{hint(args.env_id, error)}") from error
 

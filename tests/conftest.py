@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 
@@ -38,3 +39,5 @@ def service(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no GPU")
+    if item.get_closest_marker("box2d") and not importlib.util.find_spec("Box2D"):
+        pytest.skip("no Box2D")

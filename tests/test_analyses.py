@@ -58,7 +58,7 @@ def test_sacs_true_value_includes_its_entropy():
     assert bias_rows("run", "--states", 200)[0]["true_value"] == pytest.approx(10 + 9 * 0.5 * entropy, abs=0.2)
 
 
-@pytest.mark.parametrize("env_id", ["Hopper-v4", "BipedalWalker-v3"])
+@pytest.mark.parametrize("env_id", ["Hopper-v4", pytest.param("BipedalWalker-v3", marks=pytest.mark.box2d)])
 def test_bias_gives_intervals_across_seeds(env_id):
     for seed in (0, 1):
         train(

@@ -10,7 +10,7 @@ import torch
 from gymnasium.utils.env_checker import check_env
 
 import movecar_env
-from helpers import SCRIPTS, TINY, command, execute, flags, load, make_agent, run_main, train
+from helpers import ROOT, SCRIPTS, TINY, command, execute, flags, load, make_agent, run_main, train
 from sd3_benchmark import load_policy
 from sd3_benchmark.launching.experiments import EIGHT_ENVS
 from toy_envs import SPACES, Toy
@@ -109,7 +109,7 @@ def test_observations_are_flattened(name, observations):
         ({"env_kwargs": '{"observations": "sequence"}'}, "varying size"),
         ({"env_kwargs": '{"observations": "image"}'}, r"\(8, 8, 3\).*images"),
         ({"env_kwargs": '{"observations": "images"}'}, "size 196608.*--buffer-size"),
-        ({"env_id": "CarRacing-v3"}, r"\(96, 96, 3\)"),
+        pytest.param({"env_id": "CarRacing-v3"}, r"\(96, 96, 3\)", marks=pytest.mark.box2d),
         ({"buffer_size": 10**13}, "--buffer-size"),
         ({"env_id": "toy_envs:Unlimited-v0"}, "max_episode_steps"),
         ({"env_id": "Hopper-v2"}, "Hopper-v4"),
@@ -126,6 +126,14 @@ def test_refusals(name, settings, message):
     with pytest.raises(SystemExit, match=message) as refusal:
         run_main(SCRIPTS[name], *flags(**TINY | {"env_id": "toy_envs:Toy-v0"} | settings))
     assert len(str(refusal.value).splitlines()) <= 2 and not list(Path().iterdir())
+
+
+def test_without_box2d_the_refusal_gives_the_command_that_the_manual_and_ci_use():
+    Path("sitecustomize.py").write_text("import sys; sys.modules['Box2D'] = None")
+    output, code = execute(command("td3", "--env-id", "BipedalWalker-v3"), PYTHONPATH=str(Path.cwd()))
+    problem, advice = output.splitlines()
+    assert code == 1 and "needs Box2D" in problem
+    assert advice in (ROOT / "docs/environments.md").read_text() and advice in (ROOT / ".ci/run").read_text()
 
 
 def test_a_refusal_is_all_that_a_process_prints():

@@ -39,7 +39,7 @@ class Frozen:
 
 @dataclass
 class Node:
-    parent: "Node | None" = None
+    parent: Node | None = None
     children: list = field(default_factory=list)
 
 

@@ -53,13 +53,15 @@ def assert_same_logs(first, second):
             {"hidden_sizes": (400, 300), "batch_size": 100, "learning_starts": 150, "total_timesteps": 210},
         ),
         ("sd3", "MoveCar-v0", ("SIGINT", "step", 205), {"importance_sampling": True}),
-        ("sd2", "LunarLanderContinuous-v3", ("SIGTERM", "evaluation", 200), {}),
+        pytest.param("sd2", "LunarLanderContinuous-v3", ("SIGTERM", "evaluation", 200), {}, marks=pytest.mark.box2d),
         ("ddpg", "MoveCar-v0", ("SIGKILL", "step", 45), {}),  # in the warm-up
         ("td3", "MoveCar-v0", ("SIGTERM", "step", 10), {}),  # in the first episode
         ("ddpg", "Hopper-v5", ("SIGKILL", "step", 230), {"checkpoint_minutes": 5}),  # before the first checkpoint
         ("td3", "HalfCheetah-v4", ("SIGTERM", "step", 213), {"buffer_size": 70, "learning_starts": 51}),  # wrapped
         ("td3k", "MoveCar-v0", ("SIGKILL", "evaluation", 300), {}),  # the last one
-        ("sac", "LunarLanderContinuous-v3", ("SIGKILL", "step", 205), {"buffer_size": 100}),
+        pytest.param(
+            "sac", "LunarLanderContinuous-v3", ("SIGKILL", "step", 205), {"buffer_size": 100}, marks=pytest.mark.box2d
+        ),
         ("sac", "Hopper-v4", ("SIGTERM", "save", 300), {}),  # the last one
     ],
 )
@@ -189,6 +191,7 @@ def test_runs_started_together_get_a_folder_each():
     )
 
 
+@pytest.mark.box2d
 def test_an_environment_that_keeps_state_resumes_soundly():
     settings = {"env_id": "BipedalWalker-v3", "env_kwargs": {"max_episode_steps": 25}, "eval_frequency": 30}
     first = load(train("td3", **settings) / "checkpoint.pt")["rows"]

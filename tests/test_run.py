@@ -228,10 +228,11 @@ def test_an_interrupt_stops_every_job_and_the_sweep_resumes(stop):
     while not (folder / "model.pt").exists():
         assert process.poll() is None
         time.sleep(0.01)
-    jobs = psutil.Process(process.pid).children()
+    jobs = [child for child in psutil.Process(process.pid).children() if "--run-dir" in child.cmdline()]
     process.send_signal(stop)
     assert "The same command resumes" in process.communicate()[0] and process.returncode == 130
     assert jobs and not any(job.is_running() for job in jobs)
+    assert "leak" not in Path(f"runs/logs/{folder.name}.log").read_text()
     if stop == signal.SIGINT:
         benchmark(*sweep)
         assert re.search("from step [1-9]", Path(f"runs/logs/{folder.name}.log").read_text())

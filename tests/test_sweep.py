@@ -148,7 +148,7 @@ def test_gradients_take_the_ordinary_pass():
 
 def test_a_loop_that_gives_wrong_values_steps_aside(monkeypatch, capsys):
     two_layers = kernel.two_layers
-    monkeypatch.setattr(kernel, "two_layers", lambda *inputs: 1.01 * two_layers(*inputs))
+    monkeypatch.setattr(sweep, "two_layers", lambda *inputs: 1.01 * two_layers(*inputs))
     is_swept(sd3.Critic(5, 3, (131, 17)))  # sizes that no other test has proven
     assert "goes on without it" in capsys.readouterr().out
 

@@ -146,7 +146,7 @@ class CpuGraph:
 
         result = self.step()
         plain = self.outcome(result)
-        if len(plain) != len(replayed) or not all(map(torch.equal, plain, replayed)):
+        if len(plain) != len(replayed) or not all(map(torch.equal, plain, replayed, strict=True)):
             self.obstacle = "gives other numbers when it is replayed"
         self.run = self.replay
         return result

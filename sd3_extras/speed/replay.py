@@ -61,7 +61,7 @@ class Replayer:
         self.stopped = True
 
     def check_settings(self) -> None:
-        if not all(map(operator.is_, self.current_settings(), self.recorded_with)):
+        if not all(map(operator.is_, self.current_settings(), self.recorded_with, strict=False)):
             self.stop("a setting, a learning rate or a network has changed")
 
     def take_over(self, name: str) -> None:

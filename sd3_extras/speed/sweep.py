@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from sd3_extras.speed.arithmetic import narrow_forward
+lazy from sd3_extras.speed.kernel import two_layers  # numba takes a moment to import, and only three scripts need it
 
 TOLERANCE = 1e-4  # of the largest value
 
@@ -28,8 +29,6 @@ def ordinary(states: Tensor, inputs: Tensor, parameters: list[Tensor]) -> Tensor
 @cache
 def is_exact(action_size: int, *shapes: torch.Size) -> bool:
     """Whether the compiled loop gives the ordinary pass's values at these sizes, on made-up weights and inputs."""
-    from sd3_extras.speed.kernel import two_layers  # numba takes a moment to import, and only three scripts need it
-
     generator = torch.Generator().manual_seed(0)
     parameters = [torch.randn(shape, generator=generator) for shape in shapes]
     states = torch.randn(4, shapes[0][1] - action_size, generator=generator)
@@ -45,8 +44,6 @@ def is_exact(action_size: int, *shapes: torch.Size) -> bool:
 @torch.library.impl("sd3::sweep", "cpu")
 def sweep(states: Tensor, inputs: Tensor, parameters: list[Tensor]) -> Tensor:
     """An operator of its own, so that a recording replays it whole, with the choices that depend on its data."""
-    from sd3_extras.speed.kernel import two_layers
-
     if states.numel() == 0:  # they are still joined to the actions
         varies = (inputs != inputs[:, :1]).flatten(0, 1).any(dim=0)
         varies[-1] = True

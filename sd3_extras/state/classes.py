@@ -40,7 +40,8 @@ def can_build(kind: type, script: Script) -> bool:
     """Whether an instance may be made from a file's data. A library's could act on them, as by deleting a file."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     is_torch = issubclass(kind, nn.Module | Optimizer | LRScheduler)
-    return kind in STANDARD or is_named_tuple or is_torch or is_users(kind, script)
+    is_standard = any(kind is standard for standard in STANDARD)  # `in` would run a metaclass's own comparison
+    return is_standard or is_named_tuple or is_torch or is_users(kind, script)
 
 
 def label(kind: type, script: Script) -> str:

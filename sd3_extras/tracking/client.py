@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+lazy import wandb
+
 from sd3_extras import Refusal
 from sd3_extras.tracking.description import Description
 from sd3_extras.tracking.history import EVALUATION, STEP, History, evaluations
@@ -55,8 +57,6 @@ def as_failure(what: str = "wandb didn't take the run") -> Iterator[None]:
 
 def session() -> Any:
     """wandb's settings, from its files and environment variables."""
-    import wandb
-
     return wandb.setup().settings
 
 
@@ -66,8 +66,6 @@ def is_online() -> bool:
 
 def log_in() -> None:
     """Refuse where there are no credentials. The service needn't be up."""
-    import wandb
-
     try:
         if is_online():
             wandb.login(verify=False)
@@ -90,8 +88,6 @@ def patience() -> float:
 
 def api() -> Any:
     """Making one checks the login with the service."""
-    import wandb
-
     return wandb.Api(timeout=math.ceil(patience()))
 
 
@@ -111,8 +107,6 @@ def runs_in(project: str, entity: str | None, filters: dict[str, Any] | None = N
 
 
 def open_run(description: Description, training: bool) -> Any:
-    import wandb
-
     config = description.config
     arguments = description.for_init()
     chosen = session()

@@ -4,6 +4,8 @@ import struct
 from collections.abc import Iterator
 from pathlib import Path
 
+lazy from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+
 from sd3_extras.tracking.history import STEP
 
 # A .wandb file is in LevelDB's log format: blocks of fragments, each with a checksum, a length and a kind.
@@ -32,8 +34,6 @@ def whole_records(log: bytes) -> Iterator[bytes]:
 
 def last_logged_step(wandb_dir: Path, project: str, run_id: str) -> int:
     """-1 if there is none."""
-    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
-
     last = -1
     for path in wandb_dir.glob(f"offline-run-*/run-{run_id}.wandb"):
         for record in map(Record.FromString, whole_records(path.read_bytes())):

@@ -19,7 +19,7 @@ class Place(NamedTuple):
     entity: str | None
 
     @classmethod
-    def of(cls, config: dict[str, Any], project: str | None = None, entity: str | None = None) -> "Place":
+    def of(cls, config: dict[str, Any], project: str | None = None, entity: str | None = None) -> Place:
         """Where config.json says that the run goes, unless another project or entity is named."""
         return cls(project or config.get("wandb_project_name", "sd3-rl"), entity or config.get("wandb_entity"))
 

@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from tqdm import tqdm
 from tyro.conf import Positional
+lazy import imageio.v2 as imageio
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.analyses.policy import Policy, Step
@@ -89,8 +90,6 @@ def step_of_the_model(policy: Policy) -> int:
 
 def record(episode: Iterator[Step], env: gym.Env, path: Path) -> list[Step]:
     """Write the episode in real time, at no more than about 30 frames a second."""
-    import imageio.v2 as imageio
-
     follow_the_robot(env)
     fps = env.metadata.get("render_fps") or 30
     stride = max(1, round(fps / 30))

@@ -50,7 +50,7 @@ class Side:
     phi: Tensor
 
     @classmethod
-    def of(cls, policy: Policy, symbol: str) -> "Side":
+    def of(cls, policy: Policy, symbol: str) -> Side:
         algorithm = Setup(policy.run.config).algorithm
         actor = first(policy, "actor").double()
         critic = first(policy, "critic").double()

@@ -45,7 +45,7 @@ class Plan:
     flags: list[str]
 
     @classmethod
-    def shortened(cls, script: ModuleType, users_flags: list[str]) -> "Plan":
+    def shortened(cls, script: ModuleType, users_flags: list[str]) -> Plan:
         """Of a flag that is given twice the later counts, so the user's replace the small sizes."""
         asked = cls(script, users_flags).settings()
         plan = cls(script, [])

@@ -19,6 +19,7 @@ from sd3_benchmark.results import compare, paper
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import algorithm_of
 from sd3_extras.tracking import client
+lazy from sd3_benchmark.analyses import bias, landscape  # they import PyTorch
 
 MUJOCO_TASKS = ("Ant", "HalfCheetah", "Hopper", "Humanoid", "Swimmer", "Walker2d")
 BOX2D_ENVS = ("BipedalWalker-v3", "LunarLanderContinuous-v3")
@@ -76,8 +77,6 @@ def movecar(request: Request) -> list[Stage]:
 
 def value_bias(request: Request) -> list[Stage]:
     def analyse() -> None:
-        from sd3_benchmark.analyses import bias  # it imports PyTorch
-
         bias.main(bias.Args((request.args.out,), request.figures))
 
     steps = whole_number(request.flags, "total_timesteps", default=paper.LENGTH)
@@ -91,8 +90,6 @@ def value_bias(request: Request) -> list[Stage]:
 
 def loss_landscapes(request: Request) -> list[Stage]:
     def analyse() -> None:
-        from sd3_benchmark.analyses import landscape  # it imports PyTorch
-
         for job in jobs:
             baseline = algorithm_of(job.script)
             for other in jobs:

@@ -19,7 +19,7 @@ class Flag:
     words: list[str]
 
     @classmethod
-    def swept(cls, name: str, value: str) -> "Flag":
+    def swept(cls, name: str, value: str) -> Flag:
         """From a swept value, which is true or false, JSON, or one or more words."""
         name = name.replace("_", "-")
         if value.lower() in ("true", "false"):
@@ -44,7 +44,7 @@ class Flag:
         field = self.setting.partition(".")[0]
         return settings is None or field in settings or f"no_{field}" in settings
 
-    def shown(self) -> "Flag":
+    def shown(self) -> Flag:
         """Without secrets."""
         return Flag([self.option, *(shareable_word(value, self.setting) for value in self.values)])
 

@@ -71,4 +71,4 @@ class Job:
 
 
 # An executor yields the jobs that have ended since it last yielded. Closing it stops all the others.
-Executor = Generator[list[Job], None, None]
+Executor = Generator[list[Job]]

@@ -6,6 +6,7 @@ import time
 from typing import NamedTuple
 
 import psutil
+lazy import torch
 
 from sd3_benchmark.launching.job import Executor, Job
 
@@ -18,8 +19,6 @@ class Started(NamedTuple):
 
 
 def visible_gpus() -> list[str]:
-    import torch
-
     count = torch.cuda.device_count()
     every_gpu = ",".join(map(str, range(count)))
     return os.environ.get("CUDA_VISIBLE_DEVICES", every_gpu).split(",")[:count]

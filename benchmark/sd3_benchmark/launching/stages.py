@@ -28,7 +28,7 @@ class Request:
     figures: Path
 
     @classmethod
-    def parse(cls, words: list[str], out: Path, figures: Path) -> "Request":
+    def parse(cls, words: list[str], out: Path, figures: Path) -> Request:
         nothing = sweep.Args(algorithms=(), env_ids=(), seeds=(), out=out)
         args, others = tyro.cli(sweep.Args, args=words, default=nothing, return_unknown_args=True)
         return cls(args, split_flags(others), figures)

@@ -16,6 +16,7 @@ from sd3_benchmark.launching import local
 from sd3_benchmark.launching.flags import split_flags
 from sd3_benchmark.launching.grid import Grid, plan
 from sd3_benchmark.launching.job import Executor, Job
+lazy from sd3_benchmark.launching import slurm  # submitit doesn't import on Windows
 
 BAR = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
 SECONDS_BETWEEN_MEASUREMENTS = 5
@@ -49,7 +50,6 @@ def check(args: Args) -> None:
 def executor_for(jobs: list[Job], args: Args) -> Executor:
     if not args.slurm:
         return local.execute(jobs, args.workers)
-    from sd3_benchmark.launching import slurm  # submitit doesn't import on Windows
 
     parameters = {"time": args.time, "mem": args.memory, "array_parallelism": args.workers or len(jobs)}
     if args.partition:

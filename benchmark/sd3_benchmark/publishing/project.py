@@ -26,7 +26,7 @@ class TrackedRun:
     last_return: float | None
 
     @classmethod
-    def of(cls, run: Any) -> "TrackedRun":
+    def of(cls, run: Any) -> TrackedRun:
         setup = None
         if SETUP in run.config:
             sent = json.loads(run.config[SETUP])

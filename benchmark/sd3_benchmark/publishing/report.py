@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tyro.conf import Positional
+lazy import wandb_workspaces.reports.v2 as wr  # it takes a second
 
 from sd3_benchmark import BenchmarkError
 from sd3_benchmark.console import note
@@ -16,6 +17,7 @@ from sd3_benchmark.results.runs import Run
 from sd3_benchmark.results.sources.result import Result
 from sd3_extras.tracking import client
 from sd3_extras.tracking.uploading import Place
+lazy from sd3_benchmark.publishing.blocks import blocks_of
 
 TITLE_LENGTH = 128  # wandb's limit
 NEVER_POOLED = IDENTIFYING | {"env_version", "env_kwargs", "total_timesteps"}  # by --group-by
@@ -116,10 +118,6 @@ def main(args: Args) -> None:
     curves = [Curves.of(group) for group in groups]
     options = compare.Args(folders=(), band="se")
     tables = compare.tables_of(compare.numbers_of(curves, options), labels_of(curves), options)
-
-    import wandb_workspaces.reports.v2 as wr  # it takes a second
-
-    from sd3_benchmark.publishing.blocks import blocks_of
 
     blocks = blocks_of(groups, curves, list(tables.values()))
     with client.as_failure("Can't publish the report"):

@@ -13,6 +13,7 @@ from sd3_benchmark.publishing.project import runs_in_folders, tracked_runs
 from sd3_benchmark.results.runs import Run
 from sd3_extras import Refusal, claim
 from sd3_extras.tracking import client, uploading
+lazy from sd3_extras.checkpoints import load_tensors  # it imports PyTorch
 
 
 @dataclass
@@ -57,8 +58,6 @@ def send_finished(run: Run, place: uploading.Place, new: bool) -> str:
 
 
 def send_unfinished(run: Run, place: uploading.Place, new: bool) -> str:
-    from sd3_extras.checkpoints import load_tensors  # it imports PyTorch
-
     with claim.locked(run.folder):
         step = load_tensors(run.folder / "checkpoint.pt")["steps"]
         uploading.upload(run.folder, place, step, new)

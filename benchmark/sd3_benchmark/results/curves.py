@@ -28,7 +28,7 @@ class Curves:
     hours: np.ndarray | None = None  # at each step, the mean over seeds
 
     @classmethod
-    def of(cls, group: Group, timed: bool = False) -> "Curves":
+    def of(cls, group: Group, timed: bool = False) -> Curves:
         """At the steps where all of the group's runs were measured."""
         name = group.name
         series = [result.series for result in group.results]
@@ -54,7 +54,7 @@ class Curves:
         ]
 
     @classmethod
-    def from_rows(cls, rows: list[Row]) -> list["Curves"]:
+    def from_rows(cls, rows: list[Row]) -> list[Curves]:
         runs_by_name = defaultdict(list)
         for row in rows:
             runs_by_name[Name(row["env"], row["label"], row["algorithm"])].append(row)
@@ -66,14 +66,14 @@ class Curves:
             curves.append(cls(name.env, name.label, name.algorithm, seeds, steps, values))
         return curves
 
-    def averaged(self, before: np.ndarray | int, after: np.ndarray | int) -> "Curves":
+    def averaged(self, before: np.ndarray | int, after: np.ndarray | int) -> Curves:
         """At each step t, the mean of the values from t - before to t + after."""
         first = np.searchsorted(self.steps, self.steps - before)
         beyond = np.searchsorted(self.steps, self.steps + after, side="right")
         sums = np.pad(self.values.cumsum(axis=1), [(0, 0), (1, 0)])
         return replace(self, values=(sums[:, beyond] - sums[:, first]) / (beyond - first))
 
-    def smoothed(self, width: int) -> "Curves":
+    def smoothed(self, width: int) -> Curves:
         """The window is centred, and narrows towards both ends, so the curve neither lags nor ends elsewhere."""
         to_nearer_end = np.minimum(self.steps - self.steps[0], self.steps[-1] - self.steps)
         reach = np.minimum(width // 2, to_nearer_end)

@@ -20,12 +20,12 @@ class Series(NamedTuple):
     values: np.ndarray
 
     @classmethod
-    def of_means(cls, steps: np.ndarray, values: np.ndarray) -> "Series":
+    def of_means(cls, steps: np.ndarray, values: np.ndarray) -> Series:
         """The mean of the values at each step."""
         distinct, index, counts = np.unique(steps, return_inverse=True, return_counts=True)
         return cls(distinct.astype(int), np.bincount(index, values) / counts)
 
-    def where(self, mask: np.ndarray) -> "Series":
+    def where(self, mask: np.ndarray) -> Series:
         return Series(self.steps[mask], self.values[mask])
 
 

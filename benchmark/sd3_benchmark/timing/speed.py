@@ -16,6 +16,7 @@ from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import ALGORITHMS, find_script
 from sd3_benchmark.timing.cases import PEERS, WITHOUT, Case, Speedup
 from sd3_benchmark.timing.pacing import Turn
+lazy from sd3_benchmark.timing import trainers  # only the workers need PyTorch
 
 
 @dataclass
@@ -36,8 +37,6 @@ class Args:
 
 
 def serve(*arguments: Any) -> None:
-    from sd3_benchmark.timing import trainers  # only the workers need PyTorch
-
     trainers.serve(*arguments)
 
 
@@ -65,7 +64,7 @@ def measure(case: Case, args: Args) -> dict[str, list[Turn]]:
             for _, name in itertools.product(range(args.rounds), names):
                 pipes[name].send(args.seconds)
                 turns[name].append(pipes[name].recv())
-        except (EOFError, ConnectionError):
+        except EOFError, ConnectionError:
             raise BenchmarkError(f"{case.algorithm} ({name}) stopped on {case.env_id}, for the reason above.") from None
     return turns
 

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 import tyro
 from tqdm import tqdm
+lazy from stable_baselines3.common.noise import NormalActionNoise
 
 from sd3_benchmark.results.runs import Run
 from sd3_benchmark.scripts import import_script
@@ -33,8 +34,6 @@ FIRST_UPDATES = 20
 
 def train_peer(package: str, algorithm: str, args: Any, env: gym.Env) -> None:
     """Stable-Baselines3 or SBX, which share an interface, at our settings."""
-    from stable_baselines3.common.noise import NormalActionNoise
-
     same = ("learning_rate", "buffer_size", "learning_starts", "batch_size", "tau", "gamma", "seed")
     settings = {name: getattr(args, name) for name in same} | {"train_freq": 1, "gradient_steps": 1}
     settings |= {"policy_kwargs": {"net_arch": list(args.hidden_sizes)}, "device": "cuda" if args.cuda else "cpu"}

@@ -28,7 +28,7 @@ class Scalars:
     points: list[Point] = field(default_factory=list)
 
     @classmethod
-    def read(cls, folder: Path) -> "Scalars":
+    def read(cls, folder: Path) -> Scalars:
         return cls(folder, EventReader(folder).points_after([]))
 
     @property

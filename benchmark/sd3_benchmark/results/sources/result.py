@@ -29,5 +29,5 @@ class Result:
         return self.setup.config["seed"]
 
     @classmethod
-    def of_run(cls, run: Run, series: Series, unfinished: bool = False) -> "Result":
+    def of_run(cls, run: Run, series: Series, unfinished: bool = False) -> Result:
         return cls(run.folder, Setup(run.config, run.trained_by, unfinished=unfinished), series, run.clock)
