@@ -1,8 +1,10 @@
-"""Redraw every figure in this folder from the tables beside it: `python benchmark/results/redraw.py`."""
+"""Redo every published figure and number from the tables in this folder: `python benchmark/results/redraw.py`."""
 
 import shutil
 import tempfile
 from pathlib import Path
+
+import pages
 
 from sd3_benchmark.analyses import bias, landscape, theory
 from sd3_benchmark.results.curves import Curves
@@ -10,6 +12,7 @@ from sd3_benchmark.results.display import figures, plots
 from sd3_benchmark.results.display.tables import read_csv
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 # The paper's smoothing trails by up to 40,000 steps, which would hide most of what a shorter run has learned.
 SHORTEST_BESIDE_THE_PAPER = 100_000
 
@@ -22,6 +25,8 @@ def draw_curves(table: Path) -> None:
 
 
 if __name__ == "__main__":
+    pages.fill(ROOT / "README.md")
+    pages.fill(ROOT / "docs/results.md")
     for table in HERE.rglob("evaluations.csv"):
         draw_curves(table)
     for table in HERE.rglob("bias.csv"):
