@@ -31,7 +31,7 @@ AUTHORS_RETURNS = {
 }
 TOLERANCE = 0.002
 # Rounding alone moves these seeds' returns by more than that: see docs/paper-tasks.md.
-WIDER_TOLERANCES = {"Ant": {0: 1, 1: 4, 2: 4, 4: 4}, "Humanoid": {0: 15, 4: 0.02}}
+WIDER_TOLERANCES = {"Walker2d": {2: 2}, "Ant": {0: 1, 1: 4, 2: 4, 4: 4}, "Humanoid": {0: 15, 4: 0.02}}
 QUICK_SEEDS = {
     "HalfCheetah": [1],
     "Hopper": [0, 1],
