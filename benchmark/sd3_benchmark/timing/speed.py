@@ -37,6 +37,7 @@ class Args:
 
 
 def serve(*arguments: Any) -> None:
+    """Naming `trainers.serve` as the target would import PyTorch in the parent too."""
     trainers.serve(*arguments)
 
 
