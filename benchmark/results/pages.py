@@ -94,7 +94,7 @@ def lead() -> str:
 
 def todays_tasks() -> str:
     lines = []
-    for row in beside_the_paper(curves_in("halfcheetah", "hopper", "million")):
+    for row in beside_the_paper(curves_in("halfcheetah", "million")):
         if len(row["ours"]):
             names = [row["env"], ALGORITHMS[row["algorithm"]], row["measure"], row["step"]]
             lines.append([*names, len(row["ours"]), mean_and_sd(row["ours"]), row["theirs"]])
